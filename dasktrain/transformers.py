@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,14 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import SaveStrategy
 
@@ -34,7 +42,12 @@ _SHARDED = (
     "is_distributed_loading_by_transformers",
 )
 _LOADERS = ("_load_from_checkpoint", "_load_best_model")
-_PRIVATE_METHODS = (*_LOADERS, "get_batch_samples")
+_PRIVATE_METHODS = (
+    *_LOADERS,
+    "get_batch_samples",
+    "_save_checkpoint",
+    "_issue_warnings_after_load",
+)
 """The undocumented methods of the `Trainer` that the callback replaces during `train`."""
 _SHARDS_MESSAGE = (
     "the TrialCallback cannot save or resume a model in shards, as FSDP and DeepSpeed make them; "
@@ -130,9 +143,8 @@ class TrialCallback(TrainerCallback):
         def begin(*given: Any, **named: Any) -> Any:
             control = call_hooks(*given, **named)
             layers = cast(torch.nn.Module, trainer.model).named_modules(prefix="model")
-            owners = _stateful(handler.callbacks) | dict(layers)
             with _in_training_mode(trainer):
-                self._attributes = Attributes(owners)
+                self._attributes = Attributes(_stateful(handler.callbacks), dict(layers))
                 if "attributes" in saved:
                     self._attributes.restore(saved["attributes"], arguments.device)
             return control
@@ -144,7 +156,10 @@ class TrialCallback(TrainerCallback):
             (arguments, "save_strategy", arguments.save_strategy),  # a stop may change it
             (arguments, "eval_on_start", arguments.eval_on_start and not saved),
             (handler, "on_train_begin", begin),
+            (trainer, "_save_checkpoint", _with_own_names()(trainer._save_checkpoint)),
         ]
+        if saved:
+            changes.append((trainer, "_issue_warnings_after_load", _refuse_other_names))
         for name in ("save_model", *_LOADERS):
             changes.append((trainer, name, _in_training_mode(trainer)(getattr(trainer, name))))
         if self._was_over:  # the Trainer looks at its limits only after a step
@@ -277,6 +292,23 @@ def _in_training_mode(trainer: Trainer) -> Iterator[None]:
         yield
     finally:
         set_modes(model, modes)
+
+
+def _with_own_names() -> Any:
+    """A decorator under which a model saves its weights by the names of its `state_dict`.
+
+    Models such as Mixtral otherwise save them by older names, which a resuming `Trainer` skips.
+    """
+    save = functools.partialmethod(PreTrainedModel.save_pretrained, save_original_format=False)
+    return mock.patch.object(PreTrainedModel, "save_pretrained", save)
+
+
+def _refuse_other_names(loaded: Any) -> None:
+    if loaded.missing_keys and loaded.unexpected_keys:  # tied weights are only missing
+        raise TrialError(
+            f"the checkpoint has {loaded.unexpected_keys[0]} but not {loaded.missing_keys[0]}, so "
+            "a resume would lose trained weights; run the step again with --redo"
+        )
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:

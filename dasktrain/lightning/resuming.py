@@ -120,16 +120,17 @@ class ResumableFit:
 
     def _begin_training(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
-        owners: dict[str, object] = {
+        layers = {
             name: each
             for name, each in self._trainer.lightning_module.named_modules(prefix="module")
             if not isinstance(each, Metric | MetricCollection)  # see `_logged_state`
         }
+        owners: dict[str, object] = {"module": layers.pop("module")}
         for number, each in enumerate(self._trainer.callbacks):  # type: ignore[attr-defined]
             is_users = type(each).__module__.partition(".")[0] != "lightning"
             if is_users and not isinstance(each, Checkpoint | ProgressBar | type(self._owner)):
                 owners[f"{number} {type(each).__name__}"] = each
-        self._attributes = Attributes(owners, left_out=vars(LightningModule()))
+        self._attributes = Attributes(owners, layers, left_out=vars(LightningModule()))
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()

@@ -21,6 +21,8 @@ from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.work import CommandWork
 
 NOTES = "params.notes"
+_AS_A_KEY = r"""(?<!["']params)\.{0}\b|["']{0}["'.]"""
+"""A name as an attribute or in quotes, but not as a pipeline's `"params.name"`."""
 
 
 def check_config(work: CommandWork, code: ProjectCode) -> None:
@@ -171,10 +173,10 @@ def _unread_from_wandb(missed: list[str], has_read_config: bool, sandbox: Sandbo
         )
     source = "\n".join(file.read_text(errors="replace") for file in sandbox.snapshot.rglob("*.py"))
     for name in missed:
-        if not re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", source):
+        if not all(re.search(_AS_A_KEY.format(re.escape(x)), source) for x in name.split(".")):
             return (
-                f"params.{name} has no effect: the script did not read it from wandb.config, and "
-                "no Python file of the project names it; correct the name or remove it. If the "
-                "script passes it on unnamed, add it to the defaults in wandb.init(config=...)"
+                f"params.{name} seems to have no effect: no Python file of the project reads it "
+                "from wandb.config by name; correct the name or remove it. If the script passes "
+                "it on with **, add it to the defaults in wandb.init(config=...)"
             )
     return None

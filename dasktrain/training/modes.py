@@ -79,19 +79,16 @@ def weights_in(
 ) -> dict[str, Any]:
     """A copy of the state dict that the model would have in `modes`. The model is unchanged.
 
-    `meanwhile` is called once, while the model's attributes are those of `modes`.
+    `meanwhile` is called once, while the layers' numbers and strings are those of `modes`.
     """
     weights, before = weights_of(model), modes_of(model)
     if not has_own_modes(model) or all(modes.get(name, True) == x for name, x in before.items()):
         meanwhile()
         return weights
-    numbers = [
-        (vars(part), {name: x for name, x in vars(part).items() if isinstance(x, int | float)})
-        for part in model.modules()
-    ]
+    scalars = _scalars_of(model)
     with generators_kept():
         set_modes(model, modes)
-        meanwhile()
+        switched_scalars = _scalars_of(model)
         differs = any(_distance(x, weights.get(name)) for name, x in model.state_dict().items())
         switched = weights_of(model) if differs else weights
         set_modes(model, before)
@@ -102,9 +99,20 @@ def weights_in(
             if _distance(back, old) >= _distance(new, old):
                 switched[name] = old
         model.load_state_dict(weights)
-    for attributes, values in numbers:
-        attributes.update(values)
+    for part, values in scalars.items():
+        undone = (name for name, old in values.items() if vars(part).get(name) == old)
+        vars(part).update(values | {x: switched_scalars[part].get(x, values[x]) for x in undone})
+    meanwhile()
+    for part, values in scalars.items():
+        vars(part).update(values)
     return switched
+
+
+def _scalars_of(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    return {
+        part: {name: x for name, x in vars(part).items() if isinstance(x, int | float | str)}
+        for part in model.modules()
+    }
 
 
 def _distance(one: Any, other: Any) -> float:

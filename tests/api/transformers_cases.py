@@ -10,11 +10,14 @@ from transformers import (
     BertConfig,
     BertForSequenceClassification,
     EarlyStoppingCallback,
+    MixtralConfig,
+    MixtralForSequenceClassification,
     Trainer,
     TrainerCallback,
     TrainingArguments,
 )
 
+import dasktrain.transformers
 from dasktrain.errors import TrialError
 from dasktrain.transformers import TrialCallback
 from tests.api.attempts import Annealed, FileTrial, run_to_the_end
@@ -39,10 +42,24 @@ class Signals(TrainerCallback):
         control.should_training_stop |= state.global_step == self.stops_early_at
 
 
-def train(trial, signals=(), stops_early_at=None, **settings):
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+SIZES |= {"vocab_size": 20, "num_hidden_layers": 1}
+
+
+def bert():
+    return BertForSequenceClassification(BertConfig(**SIZES))
+
+
+def mixtral():
+    """Its weights are saved under other names, and it hooks its routers on first use."""
+    experts = {"num_local_experts": 2, "output_router_logits": True}
+    config = MixtralConfig(**SIZES, **experts, num_key_value_heads=2, pad_token_id=0)
+    return MixtralForSequenceClassification(config)
+
+
+def train(trial, signals=(), stops_early_at=None, build=bert, **settings):
     rows = [{"input_ids": x, "labels": int(x[0] > 10)} for x in torch.randint(2, 20, (16, 6))]
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    model = BertForSequenceClassification(BertConfig(vocab_size=20, num_hidden_layers=1, **sizes))
+    model = build()
     arguments = TrainingArguments(
         str(trial.folder),
         learning_rate=0.01,
@@ -62,6 +79,7 @@ CASES = {
     "evaluating each epoch": ([2, 4, "evaluating 8", 12], {"eval_strategy": "epoch"}),
     "max_steps": ([3, 7], {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 7}),
     "no evaluation": ([4, 6], {"logging_strategy": "epoch", "save_strategy": "no", "enable_jit_checkpoint": True}),
+    "renamed weights": ([2], {"build": mixtral, "logging_strategy": "epoch", "num_train_epochs": 1}),
     "saving the best": ([4, 6], {"eval_strategy": "steps", "eval_steps": 2, "stops_early_at": 6, **BEST}),
 }  # fmt: skip
 
@@ -131,6 +149,17 @@ def scores_its_model(folder, name):
         assert (run.result, len(run.history)) == ((loss, loss, step), reports)
 
 
+def refuses_older_names(folder, name):
+    def upgraded(trial):
+        if not trial.restore():  # the first attempt saves as 0.8 did
+            dasktrain.transformers._with_own_names = lambda: lambda save: save
+            train(trial, [2], build=mixtral)
+        with pytest.raises(TrialError, match="would lose trained weights"):
+            train(trial, build=mixtral)
+
+    assert run_to_the_end(upgraded, folder / "run").attempts == 2
+
+
 def refuses_shards(folder, name):
     (trial := FileTrial(folder)).world_size = 2
     trainer = Trainer(Adapted(), TrainingArguments(use_cpu=True), callbacks=[TrialCallback(trial)])
@@ -143,6 +172,7 @@ CHECKS = (
     dict.fromkeys(CASES, stops)
     | dict.fromkeys(SCORED, scores_its_model)
     | dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled"], refuses_shards)
+    | {"older names": refuses_older_names}
 )
 
 if __name__ == "__main__":

@@ -196,10 +196,13 @@ def test_a_script_that_only_writes_wandb_config_is_refused(run):
         ("None", "c.get('lr', 1)", {"lrr": 2}, "lrr"),
         ("{'lr': 1}", "dict(c)['lr']", {"lr": 2, "lrr": 2}, "lrr"),
         ("{'optim': {'eps': 1}}", "c.optim['eps']", {"optim": {"epss": 2}}, "optim.epss"),
+        ("{'optim': {'lr': 1}}", "c.optim['lr']", {"optimm": {"lr": 2}}, "optimm.lr"),
+        ("{'epochs': 1}", "[epoch for epoch in range(c.epochs)]", {"epoch": 2}, "epoch"),
+        ("{f'size{i}': 1 for i in (1, 2)}", "c['size' + '1']", {"size1": 2, "size2": 2}, None),
         ("None", "c.opt == 'sgd' and c.momentum", {"opt": "adam", "momentum": 2}, None),
         ("None", "c['size' + '1'], c.get('size' + '2')", {"size1": 2, "size2": 2}, None),
         ("{'lr': 1}", "dict(**c.optim)", {"optim": {"eps": 2}}, None),
-        ("None", "dict(**c)", {"depth": 2, "optim": {"eps": 2}}, None),
+        ("None", "dict(**c)", {"depth": 2, "extra": {}, "optim": {"eps": 2}}, None),
     ],
 )
 def test_a_wandb_param_that_is_neither_read_nor_named_is_refused(
@@ -207,7 +210,7 @@ def test_a_wandb_param_that_is_neither_read_nor_named_is_refused(
 ):
     source = f"import wandb; c = wandb.init(config={defaults}).config; {reads}{shown(0)}"
     got = run(source, params, {"WANDB_MODE": "disabled"}, args="wandb")
-    assert got.startswith(f"params.{unread} has no effect") if unread else got == 0
+    assert got.startswith(f"params.{unread} seems to have no effect") if unread else got == 0
 
 
 def test_a_run_records_only_the_false_that_took_effect(project):

@@ -83,8 +83,44 @@ def test_a_resumed_trial_has_the_same_bits(make, more):
     assert_identical(resumed, whole)
 
 
+class Lazy(nn.Module):
+    """It builds an object on first use, and notes that in a number."""
+
+    width = 0
+
+    def forward(self, x):
+        if self.width != x.shape[1]:
+            self.width, self.noise = x.shape[1], torch.distributions.Normal(0, 0.1)
+        return x + self.noise.sample([self.width])
+
+
+class Hooking(nn.Sequential):
+    """It hooks a layer on first use, as transformers' models do to return hidden states."""
+
+    is_hooked = False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.is_hooked = True
+            self[0].register_forward_hook(lambda _, __, output: output / 2)
+        return super().forward(x)
+
+
+class CountingInAnAttribute(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.epochs = 0
+
+    def train(self, mode=True):
+        self.epochs += mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return x / (1 + self.epochs)
+
+
 def annealed():
-    return nn.Sequential(Annealed(), Merging())
+    return nn.Sequential(Annealed(), Lazy(), Hooking(nn.Tanh()), CountingInAnAttribute(), Merging())
 
 
 @pytest.mark.parametrize("seconds", [0, 1e-9], ids=["between epochs", "inside an epoch"])

@@ -116,20 +116,20 @@ class Handover:
     def _note_wandb_read(self, key: str, declared: set[str]) -> None:
         """Note the params that the script got by reading `key`, or the whole config if it is empty.
 
-        Reads from a copy or a nested mapping cannot be seen. There, the script is taken to read
-        the keys that it `declared` as defaults, or every key if it declared none.
+        A param that the script `declared` as a default always counts. Reads from a copy or a
+        nested mapping cannot be seen, so all its params count if it has no declared defaults.
         """
         above = key and f"{key}."
         has_defaults = any(name.startswith(above) for name in declared)
         for name, _ in _leaves(self.wandb or {}):
-            if name == key or (name.startswith(above) and (name in declared or not has_defaults)):
+            if name == key or name in declared or (name.startswith(above) and not has_defaults):
                 self.note(TAKEN, name)
 
 
 def _leaves(params: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
     """Nested params by dotted name, for a script whose defaults have dotted keys."""
     for key, value in params.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _leaves(value, f"{above}{key}.")
         else:
             yield f"{above}{key}", value

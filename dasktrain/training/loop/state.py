@@ -78,7 +78,7 @@ class State:
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
         self._frozen_parts = FrozenParts(setup.model)
-        self._attributes = Attributes(dict(setup.model.named_modules()))
+        self._attributes = Attributes({}, dict(setup.model.named_modules()))
         if saved:
             self._restore(saved)
 
