@@ -47,14 +47,13 @@ def kill_children() -> None:
                 os.waitpid(child.pid, 0)
 
 
-def reap_children() -> bool:
-    """Collect the children that have ended, and return whether any is left."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
+def reap_children() -> list[tuple[int, int]]:
+    """Collect the children that have ended, and return the id and exit code of each."""
+    reaped = []
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            reaped.append((ended[0], os.waitstatus_to_exitcode(ended[1])))
+    return reaped
 
 
 def exit_descriptors(pid: int) -> list[int]:

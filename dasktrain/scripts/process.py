@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -97,7 +96,6 @@ class Process:
         """The file in which the hooks note the command's ranks and launchers."""
         Path(self._notes).write_bytes(b"")
         self._status: int | None = None
-        self._polling = threading.Lock()
         with output.open("wb") as pipe:
             try:
                 self._process = subprocess.Popen(
@@ -119,10 +117,9 @@ class Process:
     @property
     def status(self) -> int | None:
         """The exit status, if any. It is negative if a signal killed the command or a rank."""
-        with self._polling:
-            if self._status is None and (status := self._process.poll()) is not None:
-                self._status = self._status_behind(status)
-            return self._status
+        if self._status is None and (status := self._process.poll()) is not None:
+            self._status = self._status_behind(status)
+        return self._status
 
     def wait_for(self, descriptors: Iterable[int], seconds: float) -> None:
         """Wait until there is something to read, or the process has just ended."""
@@ -133,9 +130,9 @@ class Process:
 
     def descendants(self) -> list[psutil.Process]:
         """All live processes of the command, including orphans, which the runner adopts."""
-        if self.status is not None and not linux.reap_children():
-            return []
-        return psutil.Process().children(recursive=True)
+        if self.status is not None:
+            linux.reap_children()
+        return psutil.Process().children(recursive=True) if linux.has_children() else []
 
     def signal_all(self, number: signal.Signals) -> None:
         for process in self.descendants():
@@ -144,7 +141,7 @@ class Process:
 
     def _status_behind(self, status: int) -> int:
         """The command's exit status, or that of the failed rank if a signal was involved."""
-        orphans = list(_ended_orphans())
+        orphans = linux.reap_children()
         ranks, sent = dict(self._noted(launchers.RANK)), set(self._noted(launchers.SENT))
         ends = (*self._noted(launchers.FAILED), *orphans)
         failures = [end for pid, end in ends if end and pid in ranks and (pid, -end) not in sent]
@@ -195,13 +192,6 @@ def killing_signal(status: int, work: CommandWork, rank_status: int | None) -> i
     if "deepspeed" in programs and 256 - status in list(signal.Signals)[1:]:  # 255 is exit(-1)
         return 256 - status
     return -status if status < 0 else None
-
-
-def _ended_orphans() -> Iterator[tuple[int, int]]:
-    """Collect the adopted processes that have ended, and yield the id and status of each."""
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
 def _to_stop(
