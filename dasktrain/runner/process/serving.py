@@ -73,21 +73,18 @@ def _set_up(setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> T
     """Set up the GPUs, sandbox and imports. `inotify` is empty, or a descriptor to watch reads."""
     checks.set_mask(setup.devices)
     hide_task_variables(but=setup.variables.env)
-    assert setup.workspace is not None
+    assert setup.workspace is not None and setup.notes is not None
     top = setup.mirror or Path("/")
     try:
         sandbox: Sandbox = OverlaySandbox(setup.code, top, setup.workspace)
     except OSError:
         sandbox = LinkSandbox(setup.code, top, setup.workspace)
     code = dataclasses.replace(setup.code, sandbox=sandbox.folder)
-    imports, watch = code.activate(), None
-    if setup.notes:
-        guard = Guard(imports, str(setup.notes))
-        guard.install()
-        guard.pass_on()
-        loopback.install()
-        if inotify:
-            watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes)
+    guard = Guard(code.activate(), str(setup.notes))
+    guard.install()
+    guard.pass_on()
+    loopback.install()
+    watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes) if inotify else None
     return TrialProcesses(dataclasses.replace(setup, code=code), channel, sandbox, watch)
 
 

@@ -128,7 +128,7 @@ class _ParserHandover(Handover):
             # no later parser can take the remaining switches
             if args is None and self.is_the_command:
                 for name in self.unmentioned:
-                    if not self.has_noted(notes.TAKEN, name):
+                    if (notes.TAKEN, name) not in self._noted:
                         self.refuse(notes.unknown_switch(name))
             return parsed
 

@@ -46,9 +46,6 @@ class Handover:
             self._noted.add((kind, text))
             add_note(self._notes, kind, text)
 
-    def has_noted(self, kind: str, text: str) -> bool:
-        return (kind, text) in self._noted
-
     def refuse(self, problem: str) -> NoReturn:
         self.note(REFUSED, problem)
         raise SystemExit(f"dasktrain: {problem}")
