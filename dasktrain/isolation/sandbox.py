@@ -92,7 +92,6 @@ class Sandbox(ABC):
         """Write `root` into the trial's folder, before each checkpoint is committed."""
         file, root = trial_folder / _ROOT, os.fsencode(self.root)
         if not file.is_file() or file.read_bytes() != root:
-            file.parent.mkdir(exist_ok=True)
             disk.write(file, root)
 
     def leave(self) -> None:  # noqa: B027

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from dasktrain import disk
 from dasktrain.isolation.patches.patching import wrap, wrap_import
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.runner.call_sites import callers, is_library_code
@@ -145,9 +146,7 @@ class SeedWatch:
 
 
 def save_states(folder: Path) -> None:
-    new = folder / f"{_STATES}.new"  # other ranks have links to the file that it replaces
-    new.write_bytes(pickle.dumps(_capture()))
-    new.replace(folder / _STATES)
+    disk.write(folder / _STATES, pickle.dumps(_capture()))  # not in place: other ranks link to it
 
 
 def _capture() -> tuple[tuple[str, str], range, dict[str, Any]] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import shlex
@@ -10,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +90,7 @@ class _Attempt:
 
     def run(self) -> Outcome:
         monitor = self._monitor
-        with contextlib.ExitStack() as stack:
-            for each in (self._output, self._listener, monitor.checkpointer):
-                stack.callback(each.close)
+        with closing(self._output), closing(self._listener), closing(monitor.checkpointer):
             try:
                 if self._is_first_node:
                     monitor.begin()
@@ -155,7 +153,7 @@ class _Attempt:
         self._trial.listen()
         process = Process(words, self._workspace.folder, variables, self._output.main.path)
         self._process = process
-        with contextlib.closing(process):
+        with closing(process):
             try:
                 while process.status is None and not stop_signal.has_come():
                     self._follow(process)
@@ -258,7 +256,7 @@ class _Attempt:
 
     def _stop_gracefully(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        with contextlib.suppress(Pruned, Paused, Restart, StoppedForSmoke):
+        with suppress(Pruned, Paused, Restart, StoppedForSmoke):
             self._monitor.note_stop()
             process.ask_to_end()
             self._wait_for_exit(process, self._trial.job.assignment.grace)

@@ -104,7 +104,7 @@ class SavedModels:
         for save, moment in self._open:
             self._place(save, moment, now)
         if not reports:
-            written = [name for name, _ in disk.walk(self._folder)] if self._folder.exists() else []
+            written = [name for name, _ in disk.walk(self._folder)]
             written += map(str, self._sandbox.written()) if self._sandbox else ()
             history.first_files = sorted({part for name in written for part in Path(name).parts})
         seen = self._file_time(), self.watch.stepped_at, self.watch.sample()
