@@ -68,13 +68,6 @@ class _Loader(machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return compile_stored(self.stored, self.path)
 
-    def spec(self, locations: list[str] | None = None) -> machinery.ModuleSpec | None:
-        import importlib.util
-
-        return importlib.util.spec_from_file_location(
-            self.name, self.path, loader=self, submodule_search_locations=locations
-        )
-
 
 class _FolderFinder(machinery.FileFinder):
     """Finds modules in one folder of the snapshot, or else in the same folder of the project."""
@@ -97,7 +90,12 @@ class _FolderFinder(machinery.FileFinder):
         for file, locations in ((f"{last}/__init__.py", inside), (f"{last}.py", None)):
             stored, live = os.path.join(self.stored, file), os.path.join(self.path, file)
             if os.path.isfile(stored):
-                return _Loader(name, live, stored).spec(locations)
+                import importlib.util
+
+                loader = _Loader(name, live, stored)
+                return importlib.util.spec_from_file_location(
+                    name, live, loader=loader, submodule_search_locations=locations
+                )
         if found is None and os.path.isdir(os.path.join(self.stored, last)):
             found = machinery.ModuleSpec(name, None)
             found.submodule_search_locations = inside

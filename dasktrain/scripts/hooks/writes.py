@@ -25,11 +25,10 @@ _COMPARED_FILES = 4
 
 def watch_saves(channel: Channel, pattern: str) -> None:
     """Announce writes to the absolute paths that match the regular expression `pattern`."""
-    matches = _matcher(pattern)
     compared: set[Any] = set()
 
     def is_about_to_write(path: Any) -> None:
-        if matches(path):
+        if _is_at(path, pattern):
             channel.tell("writes", path=os.path.abspath(os.fsdecode(path)), loop=loop_position())
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -52,7 +51,7 @@ def watch_saves(channel: Channel, pattern: str) -> None:
 
     def save(original: Any, obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
         """Wrap `torch.save`. Saving weights other than the live model's is reported as a load."""
-        if len(compared) < _COMPARED_FILES and matches(f) and os.fspath(f) not in compared:
+        if len(compared) < _COMPARED_FILES and _is_at(f, pattern) and os.fspath(f) not in compared:
             compared.add(os.fspath(f))
             if holds_other_weights(obj):
                 channel.tell("loads")
@@ -80,11 +79,11 @@ def watch_output(channel: Channel, hint: str, pipe: str) -> None:
 
 def watch_metrics_file(channel: Channel, pattern: str) -> None:
     """Wrap `open`, so that each row of the metrics file is flushed and announced as written."""
-    matches, longest = _matcher(pattern), {"": 0}
+    longest: dict[str, int] = {}
 
     def open_announced(original: Any, file: Any, *arguments: Any, **keywords: Any) -> Any:
         opened = original(file, *arguments, **keywords)
-        if isinstance(opened, io.TextIOWrapper) and opened.writable() and matches(file):
+        if isinstance(opened, io.TextIOWrapper) and opened.writable() and _is_at(file, pattern):
             descriptor, name = opened.fileno(), os.fsdecode(file)
 
             def is_new(data: bytes) -> bool:  # a script may write all earlier rows again
@@ -117,13 +116,8 @@ def _announce_writes(
     getattr(stream.buffer, "raw", stream.buffer).write = write
 
 
-def _matcher(pattern: str) -> Callable[[Any], bool]:
-    matches = re.compile(pattern).match
-
-    def is_match(path: Any) -> bool:
-        try:
-            return bool(matches(os.path.abspath(os.fsdecode(path))))
-        except (TypeError, OSError):  # a file object or a descriptor, or the folder is gone
-            return False
-
-    return is_match
+def _is_at(path: Any, pattern: str) -> bool:
+    try:
+        return bool(re.match(pattern, os.path.abspath(os.fsdecode(path))))
+    except (TypeError, OSError):  # a file object or a descriptor, or the folder is gone
+        return False
