@@ -202,10 +202,6 @@ class StepPlan:
         keep = step.keep or (1 if step.type == "search" else "all")
         return trials if isinstance(keep, str) else min(trials, keep)
 
-    @cached_property
-    def _data_seed(self) -> int:
-        return seed_from(self.pipeline.seed, "data")
-
     def search_identity(self, index: int) -> str:
         return digest(self.name, index)
 
@@ -280,7 +276,7 @@ class StepPlan:
         desc = add_layer(desc, self.step.layer)
         desc = self._with_group(add_layer(desc, unit.layer if unit else {}))
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
-        data_seed = desc.get("data_seed", self._data_seed)
+        data_seed = desc.get("data_seed", seed_from(self.pipeline.seed, "data"))
         settings = work_of(desc).settings_key
         return {**desc, settings: desc.get(settings, {}), "seed": seed, "data_seed": data_seed}
 
