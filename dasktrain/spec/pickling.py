@@ -228,10 +228,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__]
     if isinstance(value, property):
         return [value.fget, value.fset]
-    if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
-        return [value.__name__]
-    if isinstance(value, TypeVar):  # its pickle holds a random id
-        return [value.__name__]
+    if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType | TypeVar):
+        return [value.__name__]  # a TypeVar's pickle holds a random id
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):  # its own pickle holds its address
         dense = value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()

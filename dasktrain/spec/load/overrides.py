@@ -76,9 +76,8 @@ def _next_key(
     data: list[Any] | dict[str, Any], parts: list[str], path: KeyPath, flag: str
 ) -> tuple[str | int, list[str]]:
     """Split `parts` into the next key of `data`, which may contain dots, and the remainder."""
-    keys: dict[str, str | int] = {}
     if isinstance(data, dict):
-        keys = {key: key for key in data}
+        keys: dict[str, str | int] = {key: key for key in data}
     else:
         named = (item.get("name") if isinstance(item, dict) else None for item in data)
         keys = {str(name or position): position for position, name in enumerate(named)}
