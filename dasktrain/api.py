@@ -159,9 +159,12 @@ def _run_in_child(request: Request, quiet: bool) -> Path:
             pass_fds=[result_file.fileno()],
             start_new_session=True,  # otherwise the child would get Ctrl-C twice
         )
+        assert child.stdin is not None
         with child:
             try:
-                _send(request, child)
+                # After a broken pipe the child has died, and its exit status is reported below.
+                with contextlib.suppress(BrokenPipeError), child.stdin:
+                    pickle.dump(request, child.stdin)
                 _relay_until_exit(child)
             except BaseException:
                 # The child must not outlive this call. Keep reading its output while it shuts down,
@@ -184,13 +187,6 @@ def _run_in_child(request: Request, quiet: bool) -> Path:
             result.add_note("In Python, flags are arguments: --update is update=True, and so on.")
         raise result
     return result
-
-
-def _send(request: Request, child: subprocess.Popen[bytes]) -> None:
-    assert child.stdin is not None
-    # A broken pipe means that the child has died, and the caller reports its exit status.
-    with contextlib.suppress(BrokenPipeError), child.stdin:
-        pickle.dump(request, child.stdin)
 
 
 def _relay_until_exit(child: subprocess.Popen[bytes]) -> None:
