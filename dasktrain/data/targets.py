@@ -6,6 +6,7 @@ import itertools
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData
 from dasktrain.spec.schema.settings import suggest
 
+COUNTS_AS_EMPTY = "counts as empty; if it is a class, set data.missing to []"
 _MAX_INTEGER_CLASSES = 20
 _BAD_NUMBER_ADVICE = "set data.task to classification"
 
@@ -27,17 +29,16 @@ def labelled(table: Table, settings: BuiltinData) -> Table:
     rows = [row for row, cell in enumerate(cells) if not table.is_missing(cell)]
     if len(rows) == len(table):
         return table
+    word = next((cell for cell in cells if cell and table.is_missing(cell)), None)
+    hint = f'. "{word}" {COUNTS_AS_EMPTY}' if word else ""
     if not (settings.drop_unlabelled and rows):
-        word = next((cell for cell in cells if cell and table.is_missing(cell)), None)
-        is_word = (
-            f'. "{word}" counts as empty; if it is a class, set data.missing to []' if word else ""
-        )
         raise table.error(
             next(row for row, cell in enumerate(cells) if table.is_missing(cell)),
             f'the target "{settings.target}" is empty in {len(table) - len(rows)} of {len(table)} '
-            f"rows, first here; fill it in, or set data.drop_unlabelled to true{is_word}",
+            f"rows, first here; fill it in, or set data.drop_unlabelled to true{hint}",
         )
-    return table.select(rows)
+    note = f"{len(table) - len(rows)} row(s) of {table.name} have no target, and are left out{hint}"
+    return replace(table.select(rows), notes=(*table.notes, note))
 
 
 def learn_target(

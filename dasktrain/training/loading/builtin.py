@@ -14,7 +14,7 @@ from dasktrain.data.source import DataSource, UnknownCells
 from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.data.tables.table import Table, plain_name
 from dasktrain.data.tabular import Tabular
-from dasktrain.data.targets import encode_target, labelled, learn_target
+from dasktrain.data.targets import COUNTS_AS_EMPTY, encode_target, labelled, learn_target
 from dasktrain.data.text import Text, read_vectors
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, ImagesData, Stratify, TextData
@@ -23,7 +23,6 @@ from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
 
 _MAX_BYTES_CHECKED = 8 << 20
-_COUNTS_AS_EMPTY = "counts as empty; if it is a class, set data.missing to []"
 _checked: dict[tuple[Any, ...], Preview] = {}
 
 
@@ -42,8 +41,8 @@ def load_builtin(
     `learned` is the parent's preprocessing, if any, which is then used instead of fitting anew.
     """
     source = _source(settings, job.paths.__getitem__)
-    notes: list[str] = []
-    table = _read(source, settings.path, notes)
+    table = labelled(source.read(settings.path), settings)
+    notes = list(table.notes)
     val_split = None if "val" in settings.splits else val_split
     fold, labels = job.fold, None
     if stratify or settings.stratify or fold:
@@ -72,7 +71,9 @@ def load_builtin(
         return Split(Arrays(inputs, targets, pixels=source.pixels))
 
     def encoded_file(path: str) -> Split:
-        split, counts = encoded(subset := _read(source, path, notes)), dict[str, UnknownCells]()
+        subset = labelled(source.read(path), settings)
+        notes.extend(subset.notes)
+        split, counts = encoded(subset), dict[str, UnknownCells]()
         source.count_unknown(subset, learned["inputs"], counts)
         notes.extend(f"{path}: {line}" for each in counts.values() for line in each.lines())
         return split
@@ -187,14 +188,13 @@ def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> P
         return _checked[stamp]
     for key, path in paths.items():
         with blaming(f"data.{key}", InputError):
-            notes: list[str] = []
-            table = _read(source, path, notes)
+            table = labelled(source.read(path), settings)
             if key == "path":
                 every_row = list(range(len(table)))
                 target = learn_target(table, every_row, settings, task)
                 inputs = source.learn(table, every_row) if isinstance(source, Tabular) else None
                 rows = Rows(len(table), _labels(table, settings, target), _groups(table, settings))
-                lost = [note for note in notes if _COUNTS_AS_EMPTY in note and "classes" in target]
+                lost = [x for x in table.notes if COUNTS_AS_EMPTY in x and "classes" in target]
                 preview = Preview(rows, target.get("classes"), target.get("std"), lost)
             elif inputs:
                 source.encode(table, inputs)
@@ -212,18 +212,6 @@ def _source(settings: BuiltinData, locate: Callable[[str], Path]) -> DataSource[
 
     assert isinstance(settings, ImagesData)
     return Images(settings, locate)
-
-
-def _read(source: DataSource[Any], path: str, notes: list[str]) -> Table:
-    table = source.read(path)
-    kept = labelled(table, source.settings)
-    notes += table.notes
-    if len(kept) < len(table):
-        notes.append(f"{len(table) - len(kept)} row(s) of {path} have no target, and are left out")
-        words = (cell for cell in table.column(source.settings.target) if cell)
-        if word := next(filter(table.is_missing, words), None):
-            notes[-1] += f'. "{word}" {_COUNTS_AS_EMPTY}'
-    return kept
 
 
 def _preprocessing_settings(source: DataSource[Any]) -> dict[str, Any]:
