@@ -67,10 +67,6 @@ class Rows(NamedTuple):
     labels: Sequence[Hashable] | None
     groups: Sequence[Hashable] | None
 
-    def select(self, rows: Sequence[int]) -> Rows:
-        labels, groups = (each and [each[row] for row in rows] for each in self[1:])
-        return Rows(len(rows), labels, groups)
-
 
 def divide(
     every: Rows,
@@ -85,9 +81,11 @@ def divide(
     for name, how in (("test", settings.test_split), ("val", val)):
         if not how:
             continue
-        if len(train := rows["train"]) < 2:
+        train = rows["train"]
+        if (size := len(train)) < 2:
             raise InputError(f"{settings.path} has too few rows to take {name} from")
-        size, labels, groups = every.select(train)
+        labels = every.labels and [every.labels[row] for row in train]
+        groups = every.groups and [every.groups[row] for row in train]
         asked = (settings.stratify, name == "val" and stratify_val)
         stratify: Stratify = True in asked or ("auto" if "auto" in asked else False)
         if isinstance(how, Fold) and how.stratify is not None:

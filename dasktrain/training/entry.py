@@ -151,7 +151,8 @@ def _log_and_stats(
 
 def _evaluate(setup: Setup, trial: TrainerTrial) -> dict[str, float]:
     stage = setup.job.trainer.by_stage()[-1]
-    splits = setup.batches(stage, setup.data.scored(len(setup.data.train)))
+    scored = setup.data.scored(len(setup.data.train))
+    splits = {name: setup.batches(stage, name, split) for name, split in scored.items()}
     if not splits:
         raise TrialError(_NO_SPLIT)
     weights, task, started = weights_of(setup.model), setup.task(stage), time.monotonic()

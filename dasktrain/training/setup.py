@@ -144,12 +144,9 @@ class Setup:
         task.class_axis = task.class_axis or self._class_axis
         return task
 
-    def batches(self, stage: Trainer, splits: Mapping[str, Split]) -> dict[str, Batches]:
+    def batches(self, stage: Trainer, name: str, split: Split) -> Batches:
         dtype = weight_dtype(self.model)
-        return {
-            name: Batches(name, split, stage, self.replica, dtype, has_grace=self._trains)
-            for name, split in splits.items()
-        }
+        return Batches(name, split, stage, self.replica, dtype, has_grace=self._trains)
 
     def model_files(
         self, kind: str, class_axis: int | None, stats: Mapping[str, Any]

@@ -132,7 +132,7 @@ class Averager:
         self._scorer = self._scorer or (task, setup.metrics, setup.classes)
         for name in filter(self._wanted, splits):
             sized = stage.with_batch_size(self._batching.batch_size_of(name))
-            (batches,) = setup.batches(sized, {name: splits[name]}).values()
+            batches = setup.batches(sized, name, splits[name])
             read = batches.read(job.seed_for_scoring(name)).limit(setup.max_batches)
             outputs, truths = [], []
             with torch.no_grad(), contextlib.closing(batches), contextlib.closing(read):

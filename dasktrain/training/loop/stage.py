@@ -50,9 +50,9 @@ class Stage:
         seed_all(derive_seed(job.seed, "stage", number), device)
         self.task = setup.task(settings)
         validated = validated_splits(data, number)
-        self.val_batches = setup.batches(settings, validated)
+        self.val_batches = {name: setup.batches(settings, name, x) for name, x in validated.items()}
         rows = data.train[min(number, len(data.train) - 1)]
-        self.batches = setup.batches(settings, {"train": rows})["train"]
+        self.batches = setup.batches(settings, "train", rows)
         splits = {"train": rows, **validated}
         unsized = [name for name, each in splits.items() if not hasattr(each.source, "__len__")]
         for line in about_streams(settings, unsized):
