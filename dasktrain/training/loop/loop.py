@@ -44,9 +44,6 @@ class Interval:
     """The results of the training that makes one row of the history, which is usually an epoch."""
 
     metrics: dict[str, float]
-    rate: float
-    is_planned_end: bool
-    """Whether the stage has reached its `epochs` or `max_steps`."""
     is_validated: bool
 
 
@@ -174,10 +171,11 @@ class Loop:
 
     def _end_training(self) -> Interval:
         state, training, stepper = self._state, self._training, self._state.stepper
-        metrics, is_planned_end = stepper.train_metrics(), stepper.is_stage_over
-        training.stopping = any(self._setup.replica.gather(training.stopping or is_planned_end))
+        metrics = stepper.train_metrics()
+        is_ending = training.stopping or stepper.is_stage_over
+        training.stopping = any(self._setup.replica.gather(is_ending))
         is_due = not state.totals.stage_epochs % state.stage.settings.validate_every
-        return Interval(metrics, stepper.counts.rate, is_planned_end, training.stopping or is_due)
+        return Interval(metrics, training.stopping or is_due)
 
     def _validate(self, interval: Interval) -> None:
         setup, stage = self._setup, self._state.stage
@@ -210,7 +208,8 @@ class Loop:
 
     def _report(self, interval: Interval) -> None:
         """Add the interval to the history. If it was validated, log and report its metrics."""
-        setup, state, metrics, rate = self._setup, self._state, interval.metrics, interval.rate
+        setup, state, metrics = self._setup, self._state, interval.metrics
+        rate = state.stepper.counts.rate
         step = {"step": self._training.step} if self._has_step_column else {}
         row = {"epoch": state.epoch, **step, "lr": rate, **metrics}
         state.end_interval(row, metrics if interval.is_validated else None)
@@ -219,7 +218,7 @@ class Loop:
         self._keep_if_best(metrics)
         scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
         setup.log(f"{self._moment}: {scores}, lr {rate:.3g}")
-        if self._training.stopping and not interval.is_planned_end:
+        if self._training.stopping and not state.stepper.is_stage_over:
             setup.log(f"stopped early after {self._moment}")
         if self._sink:
             self._sink.report_epoch(
