@@ -28,6 +28,10 @@ class Block(NamedTuple):
     def steps(self) -> int:
         return self.tensors[0].shape[0]
 
+    def first_tensors(self) -> list[Tensor]:
+        """Contiguous copies of the first batch's tensors."""
+        return [each[0].clone(memory_format=torch.contiguous_format) for each in self.tensors]
+
     def batch_of(self, tensors: Sequence[Tensor]) -> Batch:
         inputs, targets = with_tensors(self.example[:2], tensors)
         return Batch(inputs, targets, self.rows, self.rows)

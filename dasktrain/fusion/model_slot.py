@@ -98,7 +98,9 @@ class ModelSlot:
         with self._rolled_back(), in_simple_operators():
             for generator, state in draws.items():
                 generator.set_state(state)
-            found, gradients = self._plain_step(block.batch_of(_first_inputs(block)), trains=trains)
+            found, gradients = self._plain_step(
+                block.batch_of(block.first_tensors()), trains=trains
+            )
             plain = [each.detach().clone() for each in tensors_in(found)]
         fused = [each[0] for each in tensors_in(request.found)]
         dtype = torch.bfloat16 if self._stage.settings.precision == "bf16" else torch.float32
@@ -141,7 +143,7 @@ class ModelSlot:
         return Stack(width, self._tensors, trained, updater)
 
     def _record(self, block: Block, *, trains: bool) -> Recorded:
-        inputs = _first_inputs(block)
+        inputs = block.first_tensors()
         found: Any = None
 
         def run() -> list[Tensor | None]:
@@ -173,10 +175,6 @@ class ModelSlot:
                 yield
             finally:
                 torch_internals.copy_all(self._storages, before)
-
-
-def _first_inputs(block: Block) -> list[Tensor]:
-    return [each[0].clone(memory_format=torch.contiguous_format) for each in block.tensors]
 
 
 def _separate_recurrent_weights(model: nn.Module) -> None:

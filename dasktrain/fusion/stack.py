@@ -105,8 +105,8 @@ class Step:
             for rows, saved in zip(stack.rows, before, strict=True):
                 rows.copy_(saved)
         self._inputs = [
-            memory.batched(Value.of(each[0].clone(memory_format=torch.contiguous_format), n))
-            for n, each in enumerate(block.tensors, len(stack.rows))
+            memory.batched(Value.of(each, n))
+            for n, each in enumerate(block.first_tensors(), len(stack.rows))
         ]
         results = [memory.batched(each) for each in trace.results if each is not None]
         self._outputs, self._gradients = results[: recorded.size], results[recorded.size :]

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from dasktrain.data.tables.files import opened, read_lines
 from dasktrain.data.tables.parquet import read_parquet
 from dasktrain.data.tables.table import NoRows, Table, missing_of, plain_name, tidy
+from dasktrain.disk import natural_order
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData
 from dasktrain.spec.schema.settings import suggest
@@ -136,7 +137,7 @@ def _joined(name: str, chunks: list[Table]) -> Table:
 def _parts_in(folder: Path, name: str) -> list[Path]:
     files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     parts = [file for file in files if not any(x.startswith((".", "_")) for x in file.parts)]
-    parts.sort(key=lambda part: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(part)))
+    parts.sort(key=lambda part: natural_order(str(part)))
     patterns = {_COUNTER.sub("", re.sub("=[^/]*", "", str(part))): part for part in parts}
     if len(patterns) > 1:
         one, other, *_ = patterns.values()

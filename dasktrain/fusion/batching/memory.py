@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dasktrain.fusion.tracing.trace import Value
+from dasktrain.fusion.tracing.trace import Value, storage_bytes
 
 ROW_ALIGNMENT = 256
 """Every slot's row starts at a multiple of this many bytes. A kernel then splits all rows alike
@@ -78,6 +78,5 @@ class Memory:
             and all(length == 1 or ours == theirs for length, ours, theirs in sides)
         )
         if fits:
-            flat = batched.new_empty(0, dtype=torch.uint8).set_(batched.untyped_storage())
-            self._rows[value.storage] = flat.view(self.width, size)
+            self._rows[value.storage] = storage_bytes(batched).view(self.width, size)
         return fits
