@@ -37,9 +37,9 @@ class AshaPruner:
             return False
         epochs = reversed(list(trial.curve))
         epoch, previous_epoch = next(epochs), next(epochs, 0)
-        rung = schedule.settings.first_rung
+        rung = rung_after(previous_epoch, schedule.settings)
         while rung <= epoch:
-            if rung > previous_epoch and self._loses(trial, search, schedule, rung):
+            if self._loses(trial, search, schedule, rung):
                 return True
             rung *= self._settings.reduction_factor
         return False

@@ -87,7 +87,6 @@ class Promoter:
         self._rungs = [Rung(state.trials, each, self._most_waiting) for each in self._positions()]
         earliest = next(iter(state.trials.ranking(_first_report)), None)
         self._report_interval = 1 if earliest is None else min(state.trials[earliest].curve)
-        self._finishing = sum(until is None for until in state.pauses_at.values())
 
     def next_promotion(self) -> Promotion | None:
         """The next promotion. `None` means to wait or, with no trial running, that all is done."""
@@ -158,8 +157,8 @@ class Promoter:
         if state.may_begin and len(state.trials) < state.keep:
             return Promotion(None, self._until(0))
         finished = len(state.trials.ranking(_with_result))
-        will_pause = len(state.pauses_at) > self._finishing
-        if will_pause or finished + self._finishing >= state.keep:
+        will_pause = any(until is not None for until in state.pauses_at.values())
+        if will_pause or finished + len(state.pauses_at) >= state.keep:
             return None
         return self._finish_leader()
 
