@@ -40,7 +40,6 @@ class _File:
     time: float
     holds_back_last_row: bool = False
     """Whether to delay each row until the next exists, because the trial re-reports epochs."""
-    version: int = -1
     rows: int = 0
     last_row: Metrics | None = None
     end_time: float | None = None
@@ -97,14 +96,10 @@ class TensorBoard:
         now = time.time()
         for name in steps:
             step, visual = self._run.steps[name], str(self._folder.visual(name))
-            if self._versions.get(name) == step.version:
-                continue
-            self._versions[name] = step.version
-            for trial in step.trials.values():
-                file = self._files.get(trial)
-                has_begun = trial.attempts or trial.reused_from
-                if has_begun and (file is None or file.version != trial.version):
+            for trial in reversed(step.changed_since(self._versions.get(name, 0))):
+                if trial.attempts or trial.reused_from:
                     additions += self._catch_up(f"{visual}/{trial.number}", trial, now)
+            self._versions[name] = step.version
         return additions
 
     def _catch_up(self, folder: str, trial: TrialState, now: float) -> Iterator[Addition]:
@@ -117,7 +112,7 @@ class TensorBoard:
             file = self._files[trial] = _File(
                 0, attempts[0].start if attempts else until, holds_back_last_row
             )
-        file.version, file.attempts = trial.version, len(attempts)
+        file.attempts = len(attempts)
         end = -1 if file.holds_back_last_row and not trial.has_ended else None
         rows = trial.history[file.rows : end]
         if file.end_time is not None or not (rows or trial.has_ended or file.rows == 0):
