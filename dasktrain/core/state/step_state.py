@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dasktrain.core.state import events
 from dasktrain.core.state.events import Status
-from dasktrain.core.state.subtrials import CompositeTrialState, state_for
+from dasktrain.core.state.subtrials import CompositeTrialState
 from dasktrain.core.state.trial_state import Promotion, Rivals, TrialState, WeightsFate
 
 Key = TypeVar("Key")
@@ -95,7 +95,8 @@ class StepState:
                 self.last_time = self.last_time and self.last_time + event.seconds
             case events.TrialPlanned():
                 assert event.number == self.next_number, "numbers are given out in order"
-                self.trials[event.number] = state_for(event)
+                kind = CompositeTrialState if event.folds or event.seeds > 1 else TrialState
+                self.trials[event.number] = kind(event)
                 self._sort_by_status(self.trials[event.number])
             case events.TurnGiven():
                 trial = self.trials[event.number]

@@ -21,10 +21,6 @@ _EPOCH = itemgetter("epoch")
 _BEFORE_ANY_EPOCH = -1
 
 
-def state_for(plan: events.TrialPlanned) -> TrialState:
-    return CompositeTrialState(plan) if plan.folds or plan.seeds > 1 else TrialState(plan)
-
-
 class CompositeTrialState(TrialState):
     """Passes a trial's events on to its subtrials, and reflects their events in the trial.
 
