@@ -218,6 +218,8 @@ class _Attempt:
                 monitor.reports.has_optimizer = True
             case "fresh_optimizer":
                 monitor.note_fault(history.FRESH_OPTIMIZER)
+            case "skipped_weights":
+                monitor.note_fault(history.SKIPPED_WEIGHTS)
 
     def _relayed(self, process: Process, is_direct: bool) -> list[Values]:
         """Wait briefly for a score line delayed by a pipe such as `tee`, unless 3 waits failed."""

@@ -123,6 +123,28 @@ def test_a_script_that_resumes_without_its_optimizers_state_is_no_longer_paused(
     assert project.open()["s"].best.performance == {"val_loss": 99 - 1 - 1.5 - 1.75}
 
 
+@pytest.mark.parametrize("saved_as", ["weight", "older_name"])
+def test_a_script_whose_resume_skips_weights_is_no_longer_paused(project, gates, saved_as):
+    loop = f"""
+        import torch
+
+        model = torch.nn.Linear(1, 1, bias=False)
+        model.load_state_dict({{"pretrained_head": torch.ones(1)}}, strict=False)
+        torch.nn.init.constant_(model.weight, 99)
+        if state["epoch"]:
+            model.load_state_dict({{"{saved_as}": torch.tensor([[state["best"]]])}}, strict=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for epoch in range(state["epoch"] + 1, 4):
+            model.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            print(f"epoch {{epoch}}/3 val_loss: {{model.weight.item()}}")
+            save("last.json", epoch=epoch, best=model.weight.item())
+    """
+    write(project, loop, SAVES, space={"params.x": {"choice": [0]}})
+    assert ("without some of its weights" in project.run()) == (saved_as == "older_name")
+    assert project.open()["s"].best.performance == {"val_loss": 96}
+
+
 def test_a_copy_of_the_best_weights_that_is_saved_at_the_end_is_not_the_last_reports(
     project, gates
 ):

@@ -26,6 +26,8 @@ class Channel:
         self._folder = folder
         self.has_spoken = True
         """Whether the script has waited for the runner since the last optimizer step."""
+        self.has_skipped_weights = False
+        """Whether the script's last `load_state_dict` skipped weights because of their names."""
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 

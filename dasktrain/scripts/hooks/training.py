@@ -23,7 +23,11 @@ def watch_training(channel: Channel) -> None:
 
     def load(original: Any, *arguments: Any, **keywords: Any) -> Any:
         channel.tell("loads")
-        return original(*arguments, **keywords)
+        loaded = original(*arguments, **keywords)
+        # Tied weights are only missing. With unexpected ones too, the saved names are others.
+        mismatches = (getattr(loaded, keys, ()) for keys in ("missing_keys", "unexpected_keys"))
+        channel.has_skipped_weights = all(mismatches)
+        return loaded
 
     when_imported("torch.optim.optimizer", functools.partial(_watch_optimizers, channel))
     when_imported("torch.nn.modules.module", lambda m: wrap(m.Module, "load_state_dict", load))
@@ -45,6 +49,8 @@ def _watch_optimizers(channel: Channel, module: Any) -> None:
 
     def before_step(optimizer: Any, *_: Any) -> None:
         if not is_traced() and channel.has_spoken:
+            if channel.has_skipped_weights and not was_empty:  # the process's first step
+                channel.tell("skipped_weights")
             was_empty[:] = was_empty or [not optimizer.state]
             channel.tell("trains")
             channel.has_spoken = False

@@ -109,6 +109,7 @@ NO_COUNTER = Fault(
     miscounts=False,
 )
 FRESH_OPTIMIZER = Fault("the script resumes without its optimizer's state", miscounts=False)
+SKIPPED_WEIGHTS = Fault("the script resumes without some of its weights", miscounts=False)
 
 
 def resume_fault(scores: Sequence[Scored]) -> Fault | None:
