@@ -16,8 +16,8 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A counter that each in-place change of `tensor` increments."""
-    return tensor._version
+    """A counter that each in-place change of `tensor` increments, if it has one."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def check_torch() -> None:

@@ -124,6 +124,23 @@ def test_what_cannot_be_saved_inside_an_epoch_goes_on_from_its_start(
     assert f"no checkpoint is taken inside an epoch, as {hint}" in capsys.readouterr().out
 
 
+class HoldsAnInferenceTensor:
+    def __init__(self):
+        with torch.inference_mode():
+            self.reference = torch.ones(2)
+
+    def on_batch_end(self, training):
+        pass
+
+    on_epoch_end = on_batch_end
+
+
+def test_a_callback_may_hold_a_tensor_from_inference_mode(trial):
+    settings = EACH_STEP | {"callbacks": [f"{__name__}:HoldsAnInferenceTensor"]}
+    whole, resumed = (trial(settings, model=NOISY, data=own("blobs")) for _ in range(2))
+    assert_identical(resumed.run_with_kills_at_steps([2]), whole.run())
+
+
 @pytest.mark.parametrize("settings", [{}, {"validate_steps": 2}])
 def test_asked_to_stop_at_any_moment_it_trains_no_batch_twice(trial, settings, monkeypatch):
     """The trainer asks after each step, before each batch of a validation, and after each report."""

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdRef
 
+from dasktrain.training.torch_internals import version_of
+
 _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
 _IN_PLACE = "in place"
@@ -134,7 +136,7 @@ def _mark(value: Any) -> object:
     if type(value) in _SEQUENCES + _MAPPINGS:
         return [_mark(each) for each in (value.items() if isinstance(value, dict) else value)]
     if isinstance(value, torch.Tensor):  # not hashed, since it may be a whole data set on a GPU
-        return WeakIdRef(value), value.is_inference() or value._version
+        return WeakIdRef(value), version_of(value)
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest()
     return repr(value)
