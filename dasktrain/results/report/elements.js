@@ -42,9 +42,8 @@ const colour = (name) => (palette.getPropertyValue(`--${name}`) || colour("prune
 const statusWord = (status) => (status === "error" ? "failed" : status);
 
 function statusMark(status) {
-  const mark = element("span", { className: "status" }, statusWord(status));
-  mark.style.setProperty("--colour", `var(--${status})`);
-  return mark;
+  const style = `--colour: var(--${status})`;
+  return element("span", { className: "status", style }, statusWord(status));
 }
 
 function figure(value) {

@@ -40,9 +40,7 @@ function attemptsCard(outcome, titleFor) {
       show: (bar) => statusMark(bar.trial.status),
     },
   ];
-  const listed = table(columns, bars);
-  listed.classList.add(outcome);
-  return card(titleFor(bars.length), null, listed);
+  return card(titleFor(bars.length), null, table(columns, bars, outcome));
 }
 
 const failureCards = () => [

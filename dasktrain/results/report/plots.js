@@ -28,8 +28,7 @@ const viewportObserver = new IntersectionObserver(
 // for each point, with the `trial` that a click opens and, optionally, `explain` for the tooltip.
 // A plot of many points is not drawn until it is scrolled near the viewport.
 function plot(kind, { height = 280, points }, make) {
-  const holder = element("div", { className: `plot ${kind}` });
-  holder.style.height = `${height}px`;
+  const holder = element("div", { className: `plot ${kind}`, style: `height: ${height}px` });
   let traces;
   const itemAt = ({ points: [point] }) => traces[point.curveNumber].items[point.pointNumber];
 

@@ -24,7 +24,7 @@ function shownIn(column, row) {
 const searchable = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 
 // Rows are made as the reader scrolls to them, so that thousands cost no more than a hundred.
-function table(allColumns, allRows) {
+function table(allColumns, allRows, kind = "") {
   const columns = allColumns.filter((column) => allRows.some((row) => column.value(row) != null));
   const classes = columns.map((column) => {
     const isNumeric = allRows.some((row) => typeof column.value(row) === "number");
@@ -42,13 +42,8 @@ function table(allColumns, allRows) {
   }
   function extend() {
     for (const row of rows.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE)) {
-      body.append(
-        element(
-          "tr",
-          {},
-          columns.map((column, i) => cell(row, column, i)),
-        ),
-      );
+      const cells = columns.map((column, i) => cell(row, column, i));
+      body.append(element("tr", {}, cells));
     }
   }
   function refill() {
@@ -72,7 +67,7 @@ function table(allColumns, allRows) {
     return heading;
   });
   const head = element("thead", {}, element("tr", {}, headings));
-  const holder = element("div", { className: "scroll" }, element("table", {}, head, body));
+  const holder = element("div", { className: `scroll ${kind}` }, element("table", {}, head, body));
   holder.onscroll = () =>
     holder.scrollHeight - holder.scrollTop < 2 * holder.clientHeight && extend();
   const texts = new Map();

@@ -38,33 +38,30 @@ function spreadNote(step) {
 
 function trialsCard(step) {
   const repeated = step.trials.some((trial) => trial.repeat);
-  const listed = table(
-    [
-      trialColumn,
-      { name: "kept", value: (trial) => trial.rank, left: true },
-      statusColumn,
-      outdatedColumn,
-      unitColumn,
-      ...metricColumns(step),
-      ...hpColumns(step),
-      parentColumn,
-      { name: "repeat", value: (trial) => (repeated ? trial.repeat : null) },
-      epochsColumn(step),
-      {
-        name: "time",
-        value: (t) => (t.attempts.length ? secondsOf(t) : null),
-        show: (t) => duration(secondsOf(t)),
-      },
-      {
-        name: "attempts",
-        value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null),
-      },
-      { name: "nodes", value: (trial) => trial.attempts.find((bar) => bar.nodes > 1)?.nodes },
-      { name: "message", value: (trial) => trial.message?.cause, className: "message" },
-    ],
-    step.trials,
-  );
-  listed.classList.add("trials");
+  const columns = [
+    trialColumn,
+    { name: "kept", value: (trial) => trial.rank, left: true },
+    statusColumn,
+    outdatedColumn,
+    unitColumn,
+    ...metricColumns(step),
+    ...hpColumns(step),
+    parentColumn,
+    { name: "repeat", value: (trial) => (repeated ? trial.repeat : null) },
+    epochsColumn(step),
+    {
+      name: "time",
+      value: (t) => (t.attempts.length ? secondsOf(t) : null),
+      show: (t) => duration(secondsOf(t)),
+    },
+    {
+      name: "attempts",
+      value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null),
+    },
+    { name: "nodes", value: (trial) => trial.attempts.find((bar) => bar.nodes > 1)?.nodes },
+    { name: "message", value: (trial) => trial.message?.cause, className: "message" },
+  ];
+  const listed = table(columns, step.trials, "trials");
   const tally = quiet(count(step.trials.length, "trial"));
   const search = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
   search.oninput = () => {
@@ -112,8 +109,7 @@ function repeatsCard(step) {
   };
   const shared = [unitColumn, ...(step.parentSteps.length > 1 ? [parentColumn] : [])].map(ofFirst);
   const columns = [members, ...shared, ...metrics, ...hpColumns(step).map(ofFirst)];
-  const listed = table(columns, groups);
-  listed.classList.add("repeats");
+  const listed = table(columns, groups, "repeats");
   return card("Repeats", quiet("mean ± sample standard deviation"), listed);
 }
 
@@ -125,9 +121,7 @@ function partsCard({ step, parts }) {
     ...metricColumns(step),
     epochsColumn(step),
   ];
-  const listed = table(columns, parts);
-  listed.classList.add("parts");
-  return card("Parts", quiet(step.parts), listed);
+  return card("Parts", quiet(step.parts), table(columns, parts, "parts"));
 }
 
 function ensembleCard({ step, candidates }) {
@@ -152,8 +146,7 @@ function ensembleCard({ step, candidates }) {
       show: (each) => scoreText(each.trial, position(each)),
     },
   ];
-  const listed = table(columns, candidates);
-  listed.classList.add("candidates");
+  const listed = table(columns, candidates, "candidates");
   const caveat = "An ensemble's own score is optimistic: its shares were chosen on the same rows.";
   return card("Candidates of the ensemble", null, listed, note(caveat));
 }
