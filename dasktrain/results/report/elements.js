@@ -24,7 +24,7 @@ function facts(pairs, className = "facts") {
   const given = pairs.filter(([, value]) => value != null && value !== "");
   const entries = given.map(([name, value]) => [
     element("dt", {}, name),
-    element("dd", {}, typeof value === "number" ? figure(value) : value),
+    element("dd", {}, figure(value)),
   ]);
   const tiled = className === "tiles" ? entries.map((e) => element("div", {}, e)) : entries.flat();
   return element("dl", { className }, tiled);

@@ -4,9 +4,8 @@ const SHOWN_CAUSES = 50;
 
 // Causes that differ only in numbers are listed together, under the traceback of the first.
 function failedTrialsCard() {
-  const failed = run.steps.flatMap((step) =>
-    step.trials.filter((trial) => trial.status === "error").sort((a, b) => a.number - b.number),
-  );
+  const ordered = run.steps.flatMap((step) => inNumberOrder(step.trials));
+  const failed = ordered.filter((trial) => trial.status === "error");
   if (!failed.length) return null;
   const groups = [...grouped(failed, (trial) => trial.message?.group).values()];
   groups.sort((a, b) => b.length - a.length);
@@ -24,8 +23,8 @@ function failedTrialsCard() {
 }
 
 function attemptsCard(outcome, titleFor) {
-  const bars = run.steps
-    .flatMap((step) => step.trials.flatMap((trial) => trial.attempts))
+  const bars = allTrials
+    .flatMap((trial) => trial.attempts)
     .filter((bar) => bar.outcome === outcome)
     .sort((a, b) => a.end - b.end);
   if (!bars.length) return null;

@@ -12,8 +12,7 @@ function lineageRows(shown) {
     heights.set(trial, below.length ? sum(below) / below.length : rows++);
     return heights.get(trial);
   }
-  const trials = run.steps.flatMap((step) => step.trials);
-  trials.filter((trial) => shown.has(trial) && !anchor(trial)).forEach(place);
+  allTrials.filter((trial) => shown.has(trial) && !anchor(trial)).forEach(place);
   return { heights, rows };
 }
 

@@ -13,21 +13,17 @@ function tally(step) {
 
 function bestCard(step) {
   const [best] = step.kept;
+  const metrics = metricColumns(step);
   const columns = [
     trialColumn,
     outdatedColumn,
     unitColumn,
-    ...metricColumns(step),
+    ...metrics,
     ...hpColumns(step),
     parentColumn,
     { name: "weights", value: weightsOf },
   ];
-  const tiles = scoresOf(best)
-    .slice(0, TILES)
-    .map(([name, text], i) => [
-      name,
-      text && [figure(best.scores[i]), quiet(plusOrMinus(best.spreads?.[i]))],
-    ]);
+  const tiles = metrics.slice(0, TILES).map((column) => [column.name, shownIn(column, best)]);
   const ranked = step.objectives.length > 0;
   const which = `${Math.min(BEST_SHOWN, step.kept.length)} of ${step.kept.length} kept`;
   const order = ranked ? `by ${goal(step)}` : "by number, as the step has no objectives";
@@ -83,7 +79,7 @@ function secondsAtWork() {
 const navigation = element("nav");
 const about = [
   count(run.steps.length, "step"),
-  count(sum(run.steps.map((step) => step.trials.length)), "trial"),
+  count(allTrials.length, "trial"),
   duration(secondsAtWork()),
   `began ${clock(run.start)}`,
   `as of ${clock(run.written)}`,

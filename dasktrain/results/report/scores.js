@@ -40,7 +40,7 @@ function progressCard(step) {
   if (step.type !== "search" || !step.trials.some((t) => Number.isFinite(t.scores[0]))) return null;
   const scale = scaleChoice(() => drawn.redraw());
   const drawn = plot("progress", { points: step.trials.length }, () => {
-    const trials = step.trials.toSorted((a, b) => a.number - b.number);
+    const trials = inNumberOrder(step.trials);
     return scorePlot(step, trials, {
       x: (trial) => trial.number,
       xaxis: axis("trial", { whole: true }),
@@ -77,14 +77,12 @@ function parameterAxis(step, i, text) {
   };
 }
 
-const parameterLabels = (step, length) => distinctLabels(step.hps.map((hp) => hp.name), length);
-
 function parametersCard(step) {
   const ended = step.trials.filter(hasResult);
   if (step.type !== "search" || !step.hps.length || !ended.length) return null;
   const redraw = () => plots.forEach((drawn) => drawn.redraw());
   const [metric, scale] = [choose("Metric", step.metrics, redraw), scaleChoice(redraw)];
-  const titles = parameterLabels(step, 44);
+  const titles = distinctLabels(step.hps.map((hp) => hp.name), 44);
   // Long labels are slanted, which takes height.
   const isWordy = step.hps.some(({ choices }) => choices?.join(" ").length > 40);
   const plots = step.hps.map((_, i) =>

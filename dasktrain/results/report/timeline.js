@@ -4,7 +4,7 @@ const STEP_LABELS = 200;
 const LETTER_PIXELS = 6;
 const BAR_MIDDLE = 0.125; // bars lie low in their rows, to leave room for the steps' names
 
-const busySeconds = (bars) => sum(bars.map((bar) => bar.end - bar.start));
+const stepNames = distinctLabels(run.steps.map((step) => step.name), 24);
 
 function attemptItem(bar) {
   const outcome = outcomeWord(bar.outcome);
@@ -41,7 +41,6 @@ function rowLabels(rows, span) {
 // Steps share the rows, so a step's name stands wherever a row changes to that step, unless it
 // would cover the name before it. `letterSeconds` is the time that one letter's width stands for.
 function stepLabels(rows, end, letterSeconds) {
-  const names = distinctLabels(run.steps.map((step) => step.name), 24);
   return rows.flatMap((row, place) => {
     let freeFrom = -Infinity;
     return row.bars.flatMap((bar, i) => {
@@ -50,7 +49,7 @@ function stepLabels(rows, end, letterSeconds) {
       const start = Math.min(bar.start, end - width + letterSeconds);
       if (start < freeFrom) return [];
       freeFrom = start + width;
-      return [{ text: names[run.steps.indexOf(bar.step)], start, place }];
+      return [{ text: stepNames[run.steps.indexOf(bar.step)], start, place }];
     });
   });
 }
@@ -58,9 +57,8 @@ function stepLabels(rows, end, letterSeconds) {
 // The bars that are drawn alike, as [name, colour, bars].
 function barGroups(bars, colouredBy) {
   if (colouredBy === "by step") {
-    const names = distinctLabels(run.steps.map((step) => step.name), 24);
     return run.steps.map((step, i) => [
-      names[i],
+      stepNames[i],
       DISTINCT_COLOURS[i % DISTINCT_COLOURS.length],
       bars.filter((bar) => bar.step === step),
     ]);

@@ -51,8 +51,8 @@ function trialsCard(step) {
     epochsColumn(step),
     {
       name: "time",
-      value: (t) => (t.attempts.length ? secondsOf(t) : null),
-      show: (t) => duration(secondsOf(t)),
+      value: (t) => (t.attempts.length ? busySeconds(t.attempts) : null),
+      show: (t) => duration(busySeconds(t.attempts)),
     },
     {
       name: "attempts",
@@ -100,12 +100,7 @@ function repeatsCard(step) {
   if (step.objectives.length) groups.sort(ordering(metrics[0], metrics[0].descending ? -1 : 1));
   const members = {
     name: "trials",
-    value: (trials) =>
-      trials
-        .map((t) => t.number)
-        .sort((a, b) => a - b)
-        .map((n) => `#${n}`)
-        .join(" "),
+    value: (trials) => inNumberOrder(trials).map((trial) => `#${trial.number}`).join(" "),
   };
   const shared = [unitColumn, ...(step.parentSteps.length > 1 ? [parentColumn] : [])].map(ofFirst);
   const columns = [members, ...shared, ...metrics, ...hpColumns(step).map(ofFirst)];

@@ -33,6 +33,8 @@ for (const step of run.steps) {
   });
 }
 
+const allTrials = run.steps.flatMap((step) => step.trials);
+const inNumberOrder = (trials) => trials.toSorted((a, b) => a.number - b.number);
 const placeName = (host, devices) => (devices ? `${host}, GPU ${devices}` : host);
 
 // An attempt over several nodes has a bar on each, and its first bar stands for it.
@@ -54,7 +56,7 @@ const attemptName = (bar) => `${nameOf(bar)} ${bar.part ?? ""}`.trim();
 const outcomeWord = (outcome) => (outcome === "retried" ? "failed, retried" : statusWord(outcome));
 const parentName = (trial) =>
   trial.model ?? (trial.parent && `${trial.parent[0]} #${trial.parent[1]}`);
-const secondsOf = (trial) => sum(trial.attempts.map((bar) => bar.end - bar.start));
+const busySeconds = (bars) => sum(bars.map((bar) => bar.end - bar.start));
 const scoreText = (trial, i, write = figure) =>
   trial.scores[i] === null ? null : write(trial.scores[i]) + plusOrMinus(trial.spreads?.[i]);
 const scoresOf = (trial, write) =>
