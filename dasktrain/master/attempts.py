@@ -55,6 +55,7 @@ class Attempts:
         self._other_nodes_may_come = not steps.provider.is_fixed
 
     async def answer(self, call: Call[Any]) -> Any:
+        pool, now = self._dispatcher, self._recorder.now
         match call:
             case Claim():
                 return await self._claim(call)
@@ -63,16 +64,20 @@ class Attempts:
             case Round():
                 return await self._round(call)
             case Begin():
-                return self._dispatcher.begin(call.slot)
-            case GiveUp() | GpusFailed():
-                return self._give_up(call)
-            case FileEdited():
-                return self._file_edited(call)
+                return pool.begin(call.slot)
             case Gather() | Halt() | AwaitHalt():
                 return await self._dispatching.rendezvous(call)
-            case Imported():
-                slot = self._dispatcher.slots.get(call.slot)
-                return slot and take_libraries(self._recorder, slot.gang.step, call.libraries)
+            case GiveUp() | GpusFailed() | FileEdited() | Imported() if call.slot not in pool.slots:
+                return None
+            case GiveUp(slot, cause, may_pass):
+                settle = faults.slot_failed if may_pass else faults.node_unfit
+                return settle(pool, pool.slots[slot], cause, now())
+            case GpusFailed(slot, causes, kind):
+                return faults.gpus_failed(pool, pool.slots[slot], causes, kind, now())
+            case FileEdited():
+                return self._file_edited(call)
+            case Imported(slot, libraries):
+                return take_libraries(self._recorder, pool.slots[slot].gang.step, libraries)
         raise AssertionError(f"unknown call {call!r}")
 
     async def _claim(self, call: Claim) -> Assignment | None:
@@ -288,28 +293,17 @@ class Attempts:
 
     def _file_edited(self, call: FileEdited) -> None:
         """Stop the run because an input file has changed. All checkpoints predate the edit."""
-        if call.slot in self._dispatcher.slots:
-            stored = self._recorder.run.inputs.stored
-            name = call.name.removeprefix(f"{stored.project}/")
-            why = ", and a trial reads it in the project itself" if name in stored.sources else ""
-            if name.startswith("../") and name not in stored.files:
-                why = ", or differs between nodes"
-            problem = (
-                f"{name} has changed since the run began{why}. So the run has stopped, and has "
-                "recorded nothing made with the change. Put the file back to continue, or see "
-                "what `dasktrain run` offers for the file as it is"
-            )
-            self._recorder.fail(RunFailed(problem))
-
-    def _give_up(self, call: GiveUp | GpusFailed) -> None:
-        if slot := self._dispatcher.slots.get(call.slot):
-            now = self._recorder.now()
-            if isinstance(call, GpusFailed):
-                faults.gpus_failed(self._dispatcher, slot, call.causes, call.kind, now)
-            elif call.may_pass:
-                faults.slot_failed(self._dispatcher, slot, call.cause, now)
-            else:
-                faults.node_unfit(self._dispatcher, slot, call.cause, now)
+        stored = self._recorder.run.inputs.stored
+        name = call.name.removeprefix(f"{stored.project}/")
+        why = ", and a trial reads it in the project itself" if name in stored.sources else ""
+        if name.startswith("../") and name not in stored.files:
+            why = ", or differs between nodes"
+        problem = (
+            f"{name} has changed since the run began{why}. So the run has stopped, and has "
+            "recorded nothing made with the change. Put the file back to continue, or see "
+            "what `dasktrain run` offers for the file as it is"
+        )
+        self._recorder.fail(RunFailed(problem))
 
 
 @functools.cache
