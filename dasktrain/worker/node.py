@@ -9,7 +9,6 @@ import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from dasktrain.errors import InputError, RunFailed
 from dasktrain.protocol.join_file import JoinFile
@@ -20,18 +19,6 @@ from dasktrain.worker.service import FAREWELL_SECONDS, NodeContext, NodeService,
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 6
 _CONNECT_SECONDS = 10
-
-
-class _QuietWorker(OwnWorker):
-    """A Dask worker that serves no HTTP, and that stops listening as soon as it has started."""
-
-    def start_http_server(self, *_: Any, **__: Any) -> None:
-        return
-
-    async def _register_with_scheduler(self) -> None:
-        for listener in self.listeners:
-            listener.stop()
-        await super()._register_with_scheduler()
 
 
 @dataclass(kw_only=True)
@@ -99,7 +86,7 @@ class Node:
     async def _session(self, address: str, join: JoinFile) -> str:
         """Run a Dask worker, which the master's plugin turns into a node. Returns why it left."""
         offer = self.node_context.offer
-        worker = _QuietWorker(
+        worker = OwnWorker(
             address,
             name=f"{offer.host}-{secrets.token_hex(4)}",
             security=security(join),

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from distributed import Worker
 from distributed.core import Status
@@ -52,9 +53,20 @@ class NodeContext:
 
 
 class OwnWorker(Worker):
-    """A Dask worker that dasktrain itself has started, for one session."""
+    """A Dask worker that dasktrain itself has started, for one session.
+
+    It serves no HTTP, and stops listening as soon as it has started.
+    """
 
     node_context: NodeContext
+
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        return
+
+    async def _register_with_scheduler(self) -> None:
+        for listener in self.listeners:
+            listener.stop()
+        await super()._register_with_scheduler()
 
 
 class NodeService:
@@ -65,11 +77,7 @@ class NodeService:
         self._cleanup = contextlib.ExitStack()
         self._closing: asyncio.Task[None] | None = None
         is_own = isinstance(worker, OwnWorker)
-        try:
-            self._context = worker.node_context if isinstance(worker, OwnWorker) else self._set_up()
-        except BaseException:
-            self._cleanup.close()
-            raise
+        self._context = worker.node_context if isinstance(worker, OwnWorker) else self._set_up()
         self._new_session()
         self.serving = asyncio.create_task(
             self._run_session() if is_own else self._serve_and_rejoin()
@@ -150,9 +158,11 @@ class NodeService:
         offer = make_offer(worker.state.nthreads, None, environment=environment)
         offer = replace(offer, worker=str(worker.name))
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
-        self._cleanup.callback(disk.remove, Path(folder), ignore_errors=True)
-        scratch = self._cleanup.enter_context(contextlib.closing(Scratch(Path(folder))))
-        runners = self._cleanup.enter_context(contextlib.closing(Runners(scratch, environment)))
+        with contextlib.ExitStack() as stack:
+            stack.callback(disk.remove, Path(folder), ignore_errors=True)
+            scratch = stack.enter_context(contextlib.closing(Scratch(Path(folder))))
+            runners = stack.enter_context(contextlib.closing(Runners(scratch, environment)))
+            self._cleanup = stack.pop_all()
         return NodeContext(
             offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text)
         )
