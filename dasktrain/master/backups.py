@@ -22,11 +22,12 @@ class Backups:
         self._began = time.monotonic()
         self._problem: str | None = None
 
-    def start(self) -> None:
-        """Start a backup, or queue one if another is still running."""
+    def start(self) -> asyncio.Future[None]:
+        """Start a backup, or queue one if another is still running. Awaiting it is optional."""
         self._is_due = True
         if self._copying is None or self._copying.done():
             self._copying = asyncio.ensure_future(self._copy_while_due())
+        return self._copying
 
     async def keep_fresh(self) -> None:
         run = self._recorder.run
@@ -34,10 +35,6 @@ class Backups:
             if time.monotonic() - self._began >= run.inputs.pipeline.backup_seconds:
                 self.start()
             await asyncio.sleep(_POLL_SECONDS)
-
-    async def finish(self) -> None:
-        if self._copying:
-            await self._copying
 
     async def _copy_while_due(self) -> None:
         recorder = self._recorder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import shlex
 import socket
 import time
@@ -78,7 +79,6 @@ class Master:
         self._tracking = Tracking(recorder)
         self._attempts: Attempts | None = None
         self._dispatcher: Dispatcher | None = None
-        self._is_stopping = False
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
@@ -120,12 +120,12 @@ class Master:
     def stop(self, why: Interrupted, *, hurry_if_stopping: bool = False) -> None:
         """End the run, once its trials have had their `grace` to save."""
         grace, dispatcher = self._run.inputs.pipeline.grace, self._dispatcher
-        if self._is_stopping and not hurry_if_stopping:
+        is_stopping = dispatcher and dispatcher.is_winding_down
+        if is_stopping and not hurry_if_stopping:
             return
-        if self._is_stopping or not (grace and dispatcher and dispatcher.running_trials):
+        if is_stopping or not (grace and dispatcher and dispatcher.running_trials):
             self._recorder.fail(why)
             return
-        self._is_stopping = True
         dispatcher.is_winding_down = True
         self._nodes.ask_to_save()
         self._start(self._fail_once_saved(why, dispatcher, grace))
@@ -217,7 +217,7 @@ class Master:
                 is_in_the_master=True,
             )
             node = Node(
-                node_context=node_context, read_join=lambda: self._local_join, patience=None
+                node_context=node_context, read_join=lambda: self._local_join, patience=math.inf
             )
             self._own_node = self._start(cluster.network.run(node.serve()))
         return steps
@@ -302,8 +302,7 @@ class Master:
             if self._own_node:  # let it close, as Dask cannot cope with a cancelled close
                 await asyncio.wait([self._own_node], timeout=3)
             await self._give_nodes_back()
-            self._backups.start()
-            await self._backups.finish()
+            await self._backups.start()
         await self._tracking.finish()
 
     async def _answer(self, call: Call[Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import secrets
 import ssl
 import time
@@ -25,8 +24,8 @@ _CONNECT_SECONDS = 10
 class Node:
     node_context: NodeContext
     read_join: Callable[[], JoinFile]
-    patience: float | None
-    """Seconds to wait for an absent master. `None`, for the master's own node, is no limit."""
+    patience: float
+    """Seconds to wait for an absent master. The master's own node waits for ever."""
     address: str | None = None
     """The master's address, to use instead of those in the join file."""
     rejoins: bool = True
@@ -56,8 +55,7 @@ class Node:
 
     async def _find_master(self, served: bool) -> tuple[str, JoinFile] | None:
         """The master's address and credentials, or `None` if the run has ended."""
-        patience = math.inf if self.patience is None else self.patience
-        deadline, told, refusals = time.monotonic() + patience, False, 0
+        deadline, told, refusals = time.monotonic() + self.patience, False, 0
         while True:
             try:
                 join = self.read_join()
@@ -77,9 +75,11 @@ class Node:
                 refusals, missing = 0, isinstance(error, FileNotFoundError)
                 why = f"{error.filename} does not exist" if missing else str(error)
                 if time.monotonic() > deadline:
-                    raise RunFailed(f"no master after {patience:g} s: {why}") from None
+                    raise RunFailed(f"no master after {self.patience:g} s: {why}") from None
                 if not told:
-                    self.node_context.say(f"waiting up to {patience:g} s for the master: {why}")
+                    self.node_context.say(
+                        f"waiting up to {self.patience:g} s for the master: {why}"
+                    )
                     told = True
             await asyncio.sleep(_RETRY_SECONDS)
 
