@@ -9,14 +9,13 @@ from __future__ import annotations
 import asyncio
 import os
 import secrets
-import stat
 import sys
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 from dasktrain.core.state.run_state import Inputs
-from dasktrain.disk import audience, sha256_of, stamp_of, walk
+from dasktrain.disk import sha256_of, stamp_of, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.recorder import Recorder
 from dasktrain.project.code import OBJECTS
@@ -28,6 +27,7 @@ from dasktrain.protocol.slot_messages import Update
 from dasktrain.protocol.trial_files import inside
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.uploads import Upload
+from dasktrain.worker.uploads import file_ref
 
 
 class FileServer:
@@ -60,16 +60,14 @@ class FileServer:
         entries = (Path(entry).resolve() for entry in sys.path if entry)
         inside = (e.relative_to(project) for e in entries if e.is_relative_to(project))
         folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
-        inode = project.stat().st_ino
-        upper = upper_folders(project)
         return Bundle(
             str(project),
-            inode,
+            project.stat().st_ino,
             code,
             tuple(data),
             python,
             folders,
-            upper,
+            upper_folders(project),
             tuple(self._pipeline.writable),
             env=self._pipeline.env,
             has_secrets=bool(self._pipeline.secrets),
@@ -83,9 +81,7 @@ class FileServer:
             stamp = stamp_of(status := path.stat())
             if path not in self._known or self._known[path][0] != stamp:
                 self._add(path, stamp, sha256_of(path))
-            sha256, executable = self._known[path][1], bool(status.st_mode & stat.S_IXUSR)
-            mtime_ns, mode = status.st_mtime_ns, audience(status.st_mode)
-            offered.append(FileRef(name, status.st_size, sha256, mtime_ns, executable, mode))
+            offered.append(file_ref(name, status, status.st_size, self._known[path][1]))
         return tuple(offered)
 
     def _add(self, path: Path, stamp: tuple[int, ...], sha256: str) -> None:

@@ -154,7 +154,7 @@ class Uploads:
             digest.update(data)
             yield Chunk(stored, offset, data, zlib.crc32(data))
             offset += len(data)
-        self.manifest[stored] = _entry(stored, status, offset, digest.hexdigest())
+        self.manifest[stored] = file_ref(stored, status, offset, digest.hexdigest())
         if file.held_a_secret:
             self.masked.add(stored)
 
@@ -213,13 +213,13 @@ class _MaskedFile:
                 return
 
 
-def _entry(name: str, status: os.stat_result, size: int, sha256: str) -> FileRef:
+def file_ref(name: str, status: os.stat_result, size: int, sha256: str) -> FileRef:
     executable = bool(status.st_mode & stat.S_IXUSR)
     return FileRef(name, size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
 
 
 def _still_is(known: FileRef, path: Path, status: os.stat_result) -> bool:
-    now = _entry(known.name, status, status.st_size, known.sha256)
+    now = file_ref(known.name, status, status.st_size, known.sha256)
     return known == now and sha256_of(path) == known.sha256
 
 

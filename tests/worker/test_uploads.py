@@ -11,7 +11,7 @@ def sent_by(sender, open_files=()):
 
 def test_a_rewrite_within_one_tick_of_the_clock_is_sent(tmp_path, monkeypatch):
     monkeypatch.setattr(uploads, "stamp_of", lambda status: (status.st_size,))
-    monkeypatch.setattr(uploads, "_entry", lambda name, _, *rest: uploads.FileRef(name, *rest))
+    monkeypatch.setattr(uploads, "file_ref", lambda name, _, *rest: uploads.FileRef(name, *rest))
     monkeypatch.setattr(uploads, "_file_system_time", lambda _: 0)  # the clock stands still
     sender = Uploads(tmp_path, Mask({}, {}))
     for text in (b"1", b"2"):
