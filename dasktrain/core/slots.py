@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from dasktrain.core.state.trial_state import TrialState
@@ -17,6 +17,9 @@ class ResourceRequest:
     cpus: int
     gpus: float
     nodes: int = 1
+    gpu_memory: int = 0
+    """The least memory of each GPU, in bytes."""
+    labels: tuple[str, ...] = ()
 
     @property
     def gpu_count(self) -> int:
@@ -28,8 +31,17 @@ class ResourceRequest:
         """How much a slot takes of each of its GPUs, in units of which a GPU has `WHOLE_GPU`."""
         return gpu_share(self.gpus)
 
+    def suitable_gpus(self, offer: Offer) -> tuple[str, ...]:
+        return tuple(g for g in offer.gpu_ids if offer.gpu_memory.get(g, 0) >= self.gpu_memory)
+
+    def suits(self, offer: Offer) -> bool:
+        """Whether a node has the request's labels."""
+        return all(label in offer.labels for label in self.labels)
+
     def slots_on(self, offer: Offer) -> int:
-        return offer.slots(self.cpus, self.gpus)
+        if self.gpu_memory:
+            offer = replace(offer, gpu_ids=self.suitable_gpus(offer))
+        return offer.slots(self.cpus, self.gpus) if self.suits(offer) else 0
 
     def needs_more_than(self, other: ResourceRequest) -> bool:
         return self.cpus > other.cpus or self.gpus > other.gpus or self.nodes > other.nodes
@@ -54,6 +66,8 @@ class NodeState:
     """The GPUs that are ruled out, each with the cause."""
     is_draining: bool = False
     """The node is about to leave: its trials may finish, but no new ones begin."""
+    is_vacating: bool = False
+    """The draining node's trials are also to save and move, as soon as they can without loss."""
     has_begun_a_trial: bool = False
     others_wait: bool = False
     """Other Dask tasks wait for a thread of the node's worker, so idle slots are closed."""
@@ -65,7 +79,7 @@ class NodeState:
     @property
     def working_offer(self) -> Offer:
         gpu_ids = tuple(gpu for gpu in self.offer.gpu_ids if gpu not in self.broken_gpus)
-        return Offer(self.offer.host, self.offer.cpus, gpu_ids)
+        return replace(self.offer, gpu_ids=gpu_ids)
 
     def name_of(self, gpu: str) -> str:
         """A GPU's name, which is the same on all the nodes that offer that GPU."""

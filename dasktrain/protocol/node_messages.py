@@ -6,7 +6,8 @@ Every message from a node is a pickled `Call`. Both ends run the same version of
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 GREETING = "dasktrain_greeting"
@@ -46,6 +47,9 @@ class Offer:
     """For each of `gpu_ids`, a name that is the same in all workers that offer that GPU."""
     skipped_gpus: tuple[str, ...] = ()
     """The GPUs that the driver lists but cannot open, each with the error."""
+    gpu_memory: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The memory in bytes of each of `gpu_ids` whose size is known."""
+    labels: tuple[str, ...] = ()
 
     @property
     def is_shared(self) -> bool:

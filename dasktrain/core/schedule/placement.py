@@ -146,10 +146,11 @@ class _NodeResources:
 
         `taken` has the names of the GPUs that the gang holds on its other nodes.
         """
-        if self.layout.cores < request.cpus:
+        if self.layout.cores < request.cpus or not request.suits(self.node.offer):
             return None
         fitting = self.layout.gpus_with_capacity(request)
-        gpu_ids = [gpu for gpu in fitting if self._may_use(gpu, taken)]
+        suitable = request.suitable_gpus(self.node.offer)
+        gpu_ids = [gpu for gpu in fitting if gpu in suitable and self._may_use(gpu, taken)]
         if len(gpu_ids) < request.gpu_count:
             return None
         soon, free, share = self.soon_free, self.free, request.share
