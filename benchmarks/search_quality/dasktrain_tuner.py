@@ -121,5 +121,5 @@ def _refuse_import(name: str) -> Any:
 def any_slot() -> Slot:
     """A stand-in for every slot, since the decisions only record a slot's name and host."""
     request = ResourceRequest(1, 0)
-    gang = Gang(_STEP, request, late_at=math.inf, queued_at=math.inf, fresh_process=False)
+    gang = Gang(_STEP, request, 0, late_at=math.inf, queued_at=math.inf, fresh_process=False)
     return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())

@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.protocol.node_messages import Offer, gpu_share
+from dasktrain.protocol.tickets import Machine, Ticket
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,16 @@ class NodeState:
     has_begun_a_trial: bool = False
     others_wait: bool = False
     """Other Dask tasks wait for a thread of the node's worker, so idle slots are closed."""
+    machine: Machine | None = None
+    """The other users of the machine's GPUs. `None` for a node without GPUs."""
+    ticket: Ticket | None = None
+    """The ticket that the node is to post for the run."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """The GPUs that the run waits for, each with the other run or program that has it."""
+    saving_leases: frozenset[str] = frozenset()
+    """The tokens of the node's leases whose trials save when they are asked to."""
+    leaving_leases: frozenset[str] = frozenset()
+    """The tokens of those whose trials are to stop, as soon as that loses no work."""
 
     @property
     def free_cores(self) -> int:
@@ -85,6 +96,14 @@ class NodeState:
         """A GPU's name, which is the same on all the nodes that offer that GPU."""
         names = self.offer.gpu_names
         return names[self.offer.gpu_ids.index(gpu)] if names else f"{self.name}/{gpu}"
+
+    def lock_name(self, gpu: str) -> str:
+        """A GPU's name in the tickets of its machine."""
+        return self.name_of(gpu).rpartition("/")[2]
+
+    def unusable_gpus(self, clock: float) -> set[str]:
+        busy = {gpu for gpu, (until, _) in self.busy_gpus.items() if clock < until}
+        return busy | self.broken_gpus.keys()
 
     def serves(self, step: str) -> bool:
         return not self.is_draining and step not in self.unfit and step not in self.suspended
@@ -124,6 +143,7 @@ class Gang:
 
     step: str
     request: ResourceRequest
+    opened_at: float
     late_at: float
     """The time after which the step may open another gang, if this one is still starting."""
     queued_at: float
@@ -133,6 +153,8 @@ class Gang:
     lease: Lease | None = None
     is_new: bool = True
     """The gang has yet to be offered its first trial."""
+    time_slice_ends: float = math.inf
+    """Until this time, the gang keeps GPUs that an equal run has as much right to."""
 
     @property
     def is_idle(self) -> bool:
@@ -172,6 +194,8 @@ class Lease:
     starts: int = 0
     leaving: set[TrialState] = field(default_factory=set)
     """The trials that have left their fused group, and whose results are still being uploaded."""
+    interruption: str | None = None
+    """Why the trials were asked to save and stop, if they ever were."""
 
     @property
     def running(self) -> list[TrialState]:

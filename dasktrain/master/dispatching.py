@@ -7,8 +7,10 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import psutil
 
 from dasktrain.core.schedule import faults, pool
 from dasktrain.core.schedule.dispatcher import Dispatcher
@@ -29,6 +31,8 @@ class Dispatching:
         self, recorder: Recorder, cluster: Cluster, nodes: Membership, provider: Provider
     ) -> None:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
+        folder, owner = str(recorder.folder.root), self.dispatcher.owner
+        self.dispatcher.owner = replace(owner, user=psutil.Process().username(), folder=folder)
         self.inbox = Inbox(recorder)
         self._exchanges: dict[str, _Exchange] = defaultdict(_Exchange)
         self._recorder, self._cluster = recorder, cluster
@@ -39,6 +43,7 @@ class Dispatching:
         """By step, the idle slots whose claims have yet to be answered."""
         self._is_arranging = False
         nodes.on_join, nodes.on_loss = self._node_joined, self._node_lost
+        nodes.on_change = self.arrange_soon
         for node in nodes:
             self._node_joined(node)
 
@@ -108,6 +113,8 @@ class Dispatching:
                 if exchange := self._exchanges.pop(lease.token, None):  # release waiting nodes
                     for event in (exchange.halted, *exchange.complete.values()):
                         event.set()
+            case pool.UpdateNode(node):
+                self._nodes.wake(node.name)
             case pool.Notice(text, only_for_the_log):
                 (self._recorder.log if only_for_the_log else self._recorder.say_once)(text)
             case pool.AppendToLog(step, trial, text):

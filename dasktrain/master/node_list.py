@@ -33,6 +33,9 @@ def _trials(node: NodeState) -> Iterator[str]:
 def _notes(node: NodeState, requests: Mapping[str, ResourceRequest]) -> Iterator[str]:
     for gpu, cause in node.broken_gpus.items():
         yield f"GPU {gpu} is ruled out: {cause}"
+    for user in dict.fromkeys(node.obstacles.values()):
+        gpus = ",".join(gpu for gpu, each in node.obstacles.items() if each == user)
+        yield f"waiting for GPU {gpus}, in use by {user}"
     held = {gpu for slot in node.slots if slot.gang.lease for gpu in slot.gpu_ids}
     for gpu, (until, cause) in node.busy_gpus.items():
         # A busy GPU is probed again between two waits, which takes some seconds.
@@ -42,7 +45,7 @@ def _notes(node: NodeState, requests: Mapping[str, ResourceRequest]) -> Iterator
         yield f"it takes no trials of {step}: {node.unfit[step]}"
     for step in requests.keys() & node.suspended - node.unfit.keys():
         yield f"it takes no trials of {step} until one that failed here has run elsewhere"
-    if not any(slot.gang.lease for slot in node.slots):
+    if not (node.obstacles or any(slot.gang.lease for slot in node.slots)):
         yield from _why_idle(node, requests)
 
 

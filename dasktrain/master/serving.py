@@ -46,7 +46,7 @@ from dasktrain.protocol.file_messages import (
     GetSecrets,
 )
 from dasktrain.protocol.join_file import join_address, split_address
-from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello
+from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello, MachineChanged
 from dasktrain.protocol.slot_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
@@ -317,6 +317,8 @@ class Master:
                 return await self._nodes.beat(call)
             case Hello():
                 return self._nodes.hello(call)
+            case MachineChanged():
+                return self._nodes.machine_changed(call)
             case Goodbye():
                 return self._nodes.remove(call.node, "left")
             case FilesRead():

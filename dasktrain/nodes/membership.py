@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from dasktrain.core.slots import NodeState
 from dasktrain.nodes.cluster import Cluster
-from dasktrain.protocol.node_messages import Beat, Hello, Instructions
+from dasktrain.protocol.node_messages import Beat, Hello, Instructions, MachineChanged
 
 _WATCH_SECONDS = 0.2
 
@@ -37,6 +37,7 @@ class Membership:
     def __init__(self, timeout: float, say: Callable[[str], None]) -> None:
         self.on_join: Callable[[JoinedNode], None] = lambda node: None
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
+        self.on_change: Callable[[], None] = lambda: None
         self.timeout = timeout
         self.unusable: dict[str, tuple[str, str]] = {}
         """By address, the name of each unusable worker, host or scheduler, and what is wrong."""
@@ -76,6 +77,7 @@ class Membership:
         for earlier in [node for node in self._nodes.values() if node.worker == call.worker]:
             self.remove(earlier.name, "was lost, and is back")
         node = self._nodes[call.node] = JoinedNode(call.node, call.offer, worker=call.worker)
+        node.machine = call.machine
         self.joining.pop(call.worker, None)
         if self._dismissal_reason:
             node.dismiss(self._dismissal_reason)
@@ -93,7 +95,23 @@ class Membership:
             return Instructions(unknown=True)
         node.has_instructions.clear()
         revoked, node.revoked = tuple(node.revoked), []
-        return Instructions(revoked, node.leave, save=node.save)
+        return Instructions(
+            revoked,
+            node.leave,
+            save=node.save,
+            ticket=node.ticket,
+            leaving_leases=node.leaving_leases,
+        )
+
+    def machine_changed(self, call: MachineChanged) -> None:
+        if node := self._nodes.get(call.node):
+            node.machine, node.saving_leases = call.machine, call.saving_leases
+            self.on_change()
+
+    def wake(self, name: str) -> None:
+        """Answer a node's heartbeat now, since its instructions have changed."""
+        if node := self._nodes.get(name):
+            node.has_instructions.set()
 
     def revoke(self, name: str, slot: str) -> None:
         """Have a node kill what one of its slots runs."""

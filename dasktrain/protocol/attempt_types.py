@@ -80,6 +80,8 @@ class Assignment:
     cut_short: bool = False
     """Whether the trial may be stopped after a few reports. Only ever set under --smoke."""
     grace: float = 0
+    listens_before_training: bool = False
+    """Whether the work sends `Listening` first, so that a kill before that loses nothing."""
     processes: int | None = None
     nodes: int = 1
     node_rank: int = 0

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
+from dasktrain.protocol.tickets import Machine, Ticket
+
 GREETING = "dasktrain_greeting"
 """The scheduler handler that returns the master's package versions.
 
@@ -94,6 +96,10 @@ class Instructions:
     """Whether the master has forgotten this node, which then has to join again."""
     save: bool = False
     """Whether the run is stopping, so that the node's trials have to save and stop."""
+    ticket: Ticket | None = None
+    """The run's ticket for the node's machine."""
+    leaving_leases: frozenset[str] = frozenset()
+    """The tokens of the leases whose trials are to stop, as soon as that loses no work."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,17 @@ class Hello(Call[float]):
     offer: Offer
     worker: str
     """The address by which the scheduler knows the node's Dask worker."""
+    machine: Machine | None = None
+
+
+@dataclass(frozen=True)
+class MachineChanged(Call[None]):
+    """A node with GPUs tells what has changed about the use of them."""
+
+    node: str
+    machine: Machine
+    saving_leases: frozenset[str]
+    """The tokens of the node's leases whose trials save when they are asked to."""
 
 
 @dataclass(frozen=True)

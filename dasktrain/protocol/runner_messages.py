@@ -180,6 +180,8 @@ class Listening:
     """From now until the trial ends, SIGTERM to this process asks it to save and stop."""
 
     pid: int
+    saves: bool = True
+    """Whether the trial is known to save then. If not, it goes back to its last checkpoint."""
 
 
 @dataclass(frozen=True)

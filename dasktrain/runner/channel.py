@@ -24,8 +24,11 @@ class Channel(Protocol):
 
     def progress(self, progress: Progress) -> None: ...
 
-    def listen(self) -> None:
-        """Make SIGTERM a request to save and stop. Until this call, SIGTERM kills the trial."""
+    def listen(self, *, saves: bool = True) -> None:
+        """Make SIGTERM a request to stop. Until this call, SIGTERM kills the trial.
+
+        `saves` says whether the trial is known to take a checkpoint then.
+        """
 
     def is_asked_to_stop(self) -> bool: ...
 
@@ -40,6 +43,7 @@ class WorkerChannel:
         self._socket = channel
         self._incoming, self._answers = channel.makefile("rb"), answers.makefile("rb")
         self._lock = threading.Lock()
+        self._listens_without_saving = False
         self.before_commit: Callable[[], None] = lambda: None
 
     def send(self, message: object) -> None:
@@ -61,9 +65,10 @@ class WorkerChannel:
     def progress(self, progress: Progress) -> None:
         self.send(progress)
 
-    def listen(self) -> None:
-        if stop_signal.listen():
-            self.send(Listening(os.getpid()))
+    def listen(self, *, saves: bool = True) -> None:
+        if stop_signal.listen() or (saves and self._listens_without_saving):
+            self._listens_without_saving = not saves
+            self.send(Listening(os.getpid(), saves))
 
     def is_asked_to_stop(self) -> bool:
         return stop_signal.has_come()

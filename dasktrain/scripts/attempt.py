@@ -150,7 +150,7 @@ class _Attempt:
     def _run(self, words: list[str]) -> int:
         """Run the command, and return its exit status once all its processes have ended."""
         variables, monitor = self._variables(), self._monitor
-        self._trial.listen()
+        self._trial.channel.listen(saves=False)
         process = Process(words, self._workspace.folder, variables, self._output.main.path)
         self._process = process
         with closing(process):
@@ -214,6 +214,8 @@ class _Attempt:
                 monitor.is_about_to_train(self._listener.release)
             case "loads":
                 monitor.is_about_to_load()
+            case "handles_sigterm" if "checkpoint" in self._work.paths and self._trial.nodes == 1:
+                self._trial.channel.listen(saves=True)
             case "optimizer":
                 monitor.reports.has_optimizer = True
             case "fresh_optimizer":

@@ -46,7 +46,6 @@ KEYS_OF_TYPE = {
 }
 TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
 MAX_STEPS = 1000
-MAX_PRIORITY = 1_000_000
 _DEFAULT_GRACE = 5.0
 MAX_SPACE_KEYS = 500
 EXPORT_FIELDS = ("step", "number", "unit", "repeat", "id", "hash")
@@ -318,7 +317,7 @@ class PipelineSpec(Settings):
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
     grace: Annotated[float, Field(ge=0)] = _DEFAULT_GRACE
     queues: Queues | None = None
-    priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:

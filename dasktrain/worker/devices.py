@@ -87,8 +87,18 @@ def make_offer(
 
 def gpu_names(gpu_ids: Sequence[str]) -> tuple[str, ...]:
     """Cluster-wide names of GPUs. They include the boot id, as machines may share a host name."""
-    boot = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
-    return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(gpu)}" for gpu in gpu_ids)
+    return tuple(f"{socket.gethostname()}/{_boot_id()}/{lock_name(gpu)}" for gpu in gpu_ids)
+
+
+def machine_name() -> str:
+    """A name that is equal for all the processes that share `LOCKS`, and for no others."""
+    folder = LOCKS.stat()
+    return f"{_boot_id() or socket.gethostname()}/{folder.st_dev}/{folder.st_ino}"
+
+
+@functools.cache
+def _boot_id() -> str:
+    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
 
 
 class _Nvml(NamedTuple):
@@ -149,6 +159,16 @@ def _mig_instances(uuid: str, handle: Any) -> list[str]:
     return found
 
 
+def nvml_handle(name: str) -> Any:
+    """NVML's handle of the GPU or MIG instance with this `lock_name`, or `None`."""
+    import pynvml
+
+    if name.startswith("MIG-") and _nvml().handles:
+        with contextlib.suppress(pynvml.NVMLError):
+            return pynvml.nvmlDeviceGetHandleByUUID(name)
+    return _nvml().handles.get(name)
+
+
 def has_rocm_torch() -> bool:
     """Whether the installed torch is a ROCm build. Does not import torch."""
     torch = importlib.util.find_spec("torch")
@@ -168,10 +188,10 @@ def _amd_gpus(environment: Mapping[str, str]) -> list[str]:
 
 
 def _lock_path(gpu: str) -> Path:
-    return LOCKS / f"dasktrain-gpu-{_lock_name(gpu)}.lock"
+    return LOCKS / f"dasktrain-gpu-{lock_name(gpu)}.lock"
 
 
-def _lock_name(gpu: str) -> str:
+def lock_name(gpu: str) -> str:
     """A name that means the same GPU to every process of the machine."""
     for index, uuid in enumerate(_nvml().handles):
         if gpu == str(index) or (gpu.startswith("GPU-") and uuid.startswith(gpu)):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -36,6 +35,7 @@ from dasktrain.worker.gang_member import End, GangMember, Stale
 from dasktrain.worker.gpu_health import GpuTrouble
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull
+from dasktrain.worker.stopping import Stopper
 from dasktrain.worker.uploads import TrialFolders, UnsavableFolder
 
 _EXIT_SECONDS = 10
@@ -69,9 +69,8 @@ class Relay:
         self._reports: list[Report] = []
         self._progress: Progress | None = None
         self._send_lock = asyncio.Lock()
-        self._listener: int | None = None
-        """The pid of the process that takes SIGTERM as a request to save, while the trial runs."""
-        self._is_asked_to_save = self._has_ended = self._is_pruned = False
+        self.stopper = Stopper(self.assignment, self.runner)
+        self._has_ended = self._is_pruned = False
         self._deadline: asyncio.Timeout | None = None
         self._extended_until = 0.0
         self._overflows_before = self.scratch.overflows
@@ -103,11 +102,7 @@ class Relay:
 
     def ask_to_save(self) -> bool:
         """Ask the trials to save and stop. Returns whether to wait for a checkpoint or a result."""
-        if self._listener and self.assignment.grace and not self._is_asked_to_save:
-            self._is_asked_to_save = True
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._listener, signal.SIGTERM)
-        return self._is_asked_to_save or self._has_ended
+        return self.stopper.ask_to_save() or self._has_ended
 
     async def _admit(self, assignment: Assignment) -> RunTrial:
         """Add a trial to the group, and download its checkpoint and its parent's files."""
@@ -145,10 +140,12 @@ class Relay:
         try:
             async with deadline:
                 self._deadline = deadline if seconds else None
+                self.stopper.note_start()
                 try:
                     ended = await self._listen(tasks)
                 finally:
-                    self._deadline = self._listener = None
+                    self._deadline = None
+                    self.stopper.note_end()
             if ended.killed_by:
                 await self.runner.kill()
                 raise RunnerDied(-ended.killed_by)
@@ -159,7 +156,7 @@ class Relay:
             return Outcome(error=f"it passed its timeout of {seconds:g} s"), False
         except RunnerDied as died:
             is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
-            if is_by_signal and not self._is_asked_to_save:
+            if is_by_signal and not self.stopper.has_asked:
                 # If the whole node is being shut down, this worker is signalled next. Wait for
                 # that signal, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
@@ -195,8 +192,8 @@ class Relay:
                     tasks.create_task(self._commit(commit))
                 case SyncPoint() as point:
                     self.runner.send(await self._regroup(point, tasks))
-                case Listening(pid):
-                    self._listener = pid
+                case Listening() as listening:
+                    self.stopper.note_listening(listening)
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
@@ -205,7 +202,7 @@ class Relay:
         """The `Update` that reports the running trials' end. Raises if the node is at fault."""
         if end is None:
             return Update(self._token)
-        if self._is_asked_to_save and isinstance(end, Death):
+        if self.stopper.has_asked and isinstance(end, Death):
             await self._flush_log()
             raise Stale  # no end is sent, so the death is not counted against the trials
         try:
@@ -258,6 +255,7 @@ class Relay:
         update = Update(self._token, checkpoint=commit.position)
         folders = self._trials[self.assignment.key]
         await self._send(await folders.upload(update, self._call, commit.open_files))
+        await self.stopper.note_checkpoint()
         self.runner.answer_commit()
 
     # Sync points, for a larger group
@@ -270,7 +268,7 @@ class Relay:
             for key, news in point.news.items()
             if news.end
         }
-        takes_more = point.takes_more and not (self._is_asked_to_save or self.must_yield())
+        takes_more = point.takes_more and not (self.stopper.has_asked or self.must_yield())
         if ends and self._sending_ends:
             await self._sending_ends
         lineup = await self._send_rounds(self._updates(point.news), takes_more, tuple(ends))

@@ -26,6 +26,7 @@ from dasktrain.protocol.node_messages import Beat, Goodbye, Hello, Offer
 from dasktrain.worker.devices import make_offer
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.sharing.machine_watch import MachineWatch
 from dasktrain.worker.slots import Slots
 
 _logger = logging.getLogger("distributed.worker.dasktrain")
@@ -114,16 +115,23 @@ class NodeService:
         link, node_context = self.slots.link, self._context
         name = f"{node_context.offer.host}-{secrets.token_hex(4)}"
         address = self._worker.contact_address or self._worker.address
+        watch, telling = MachineWatch(node_context.offer, node_context.say), None
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                timeout = await link.call(Hello(name, node_context.offer, address))
+                machine = await watch.first_look()
+                timeout = await link.call(Hello(name, node_context.offer, address, machine))
+            telling = asyncio.create_task(watch.keep_telling(link, name, self.slots.saving_leases))
             node_context.say(f"joined {link.address} with {node_context.offer}")
             while True:
                 # The master's own node has no timeout. If their shared process was suspended, as by
                 # Ctrl-Z, the master has not been lost.
                 async with asyncio.timeout(None if node_context.is_in_the_master else timeout):
                     instructions = await link.call(Beat(name, self._others_wait()))
+                if telling.done():
+                    telling.result()
+                watch.post(instructions.ticket)
                 self.slots.revoke(instructions.revoked)
+                self.slots.make_way(instructions.leaving_leases)
                 if instructions.save:
                     self.slots.ask_to_save()
                 if instructions.leave:
@@ -135,6 +143,11 @@ class NodeService:
             with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
                 await asyncio.wait_for(link.call(Goodbye(name)), FAREWELL_SECONDS)
             raise
+        finally:
+            watch.post(None)
+            if telling:
+                telling.cancel()
+                await asyncio.gather(telling, return_exceptions=True)
 
     async def _end_session(self) -> None:
         """End the session's slots and runners. The cleanup completes even if this is cancelled."""

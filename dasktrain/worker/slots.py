@@ -55,7 +55,19 @@ class Slots:
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
         self._reported_causes: set[str] = set()
+        self._leaving_leases: frozenset[str] = frozenset()
         self._closed = False
+
+    def saving_leases(self) -> frozenset[str]:
+        """The tokens of the leases whose trials save when they are asked to."""
+        relays = self._relays.values()
+        return frozenset(r.assignment.token for r in relays if r.stopper.saves_on_request)
+
+    def make_way(self, leases: frozenset[str]) -> None:
+        """Have the trials of these leases, and of no others, stop as soon as that loses no work."""
+        self._leaving_leases = leases
+        for relay in self._relays.values():
+            relay.stopper.make_way(relay.assignment.token in leases)
 
     def ask_to_save(self) -> None:
         """Take no more trials, ask those that handle SIGTERM to save, and kill the rest."""
@@ -167,6 +179,7 @@ class Slots:
                     examine_gpus=examine_gpus,
                     must_yield=must_yield,
                 )
+                relay.stopper.make_way(assignment.token in self._leaving_leases)
                 try:
                     update = await relay.run()
                 finally:

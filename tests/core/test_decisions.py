@@ -40,7 +40,7 @@ def saved(epoch, step=0, **checksums):
 def started(decisions):
     trial = decisions.next_trial(None, 0.0)
     node = NodeState("node", Offer("host", 1, ()))
-    gang = Gang("step", ResourceRequest(1, 0, 1), late_at=0, queued_at=0, fresh_process=False)
+    gang = Gang("step", ResourceRequest(1, 0, 1), 0, 0, 0, fresh_process=False)
     gang.slots = [Slot("slot", gang, node, ())]
     decisions.start(trial, gang.slots[0], 0.0)
     return trial

@@ -6,8 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
-from dasktrain.core.schedule.placement import Demand, place
-from dasktrain.core.schedule.pool import Notice, SlotPool, StepShare
+from dasktrain.core.schedule.placement import Demand, Placement, place
+from dasktrain.core.schedule.pool import Notice, SlotPool, StepShare, UpdateNode
+from dasktrain.core.schedule.sharing import Sharing
 from dasktrain.core.slots import Gang, Lease, ResourceRequest, Slot, SlotState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
@@ -16,13 +17,17 @@ from dasktrain.protocol.node_messages import Offer
 ROUNDS_OF_PATIENCE = 4
 """Prevents starvation: a step with no slot gets one first once smaller trials of earlier steps have
 blocked it for this many rounds. A round is one trial on each slot of the blocking step."""
+STARTS_PER_TIME_SLICE = 20
+TIME_SLICE_SECONDS = (10, 600)
+"""A gang's time slice is so many times as long as its start took, within these bounds. So runs that
+take turns at a GPU leave it idle for about 5% of the time."""
 
 
 class Dispatcher(SlotPool):
     """Opens and closes slots as the steps' demand changes, and starts trials on them."""
 
     _is_contested = False
-    """Whether a step may be waiting for resources that another step holds."""
+    """Whether another step or another run may be waiting for resources that a step holds."""
     _displaced: Container[Gang] = ()
     """The gangs to close after their running trials, to free resources for another step."""
 
@@ -60,7 +65,7 @@ class Dispatcher(SlotPool):
             self._review_nodes(step)
             for gang in list(step.gangs):
                 self._review(gang)
-        self._place(now)
+        self._tell_nodes(*self._place(now))
 
     def _running_steps(self) -> Iterator[StepShare]:
         return (step for step in self.steps.values() if not step.is_over)
@@ -110,19 +115,52 @@ class Dispatcher(SlotPool):
             or any(gpu in slot.node.broken_gpus for slot in gang.slots for gpu in slot.gpu_ids)
         )
 
-    def _place(self, now: float) -> None:
+    def _place(self, now: float) -> tuple[Sharing, Placement]:
+        for step in self._running_steps():
+            step.waits_since = step.waits_since or now
         demands = [] if self.is_winding_down else list(self._demands(now))
-        placement = place(self.nodes, demands, self.clock())
-        self._is_contested, self._displaced = placement.has_reservations, placement.displaced
-        for gang in placement.to_close:
+        sharing = Sharing(self, demands)
+        placement = place(self.nodes, demands, self.clock(), sharing.access)
+        self._is_contested = bool(placement.reserved) or sharing.is_contested
+        self._displaced = placement.displaced
+        for gang in (*placement.to_close, *(gang for gang in sharing.preempted if not gang.lease)):
             self.close(gang)
         for demand, places in placement.to_open:
             self.open(demand.step, demand.request, places)
         for demand in demands:
-            name, step = demand.step, self.steps[demand.step]
-            if demand.missing > 0 and not step.gangs and self._is_crowded_out(name, demand.request):
+            step = self.steps[demand.step]
+            if demand.missing > 0 and not step.gangs and (what := self._awaited(demand, sharing)):
                 step.decisions.note_displaced(now)
-                self.instruct(Notice(f"{name}: waiting for cores or GPUs that other steps hold"))
+                self.instruct(Notice(f"{demand.step}: waiting for {what}"))
+        return sharing, placement
+
+    def _awaited(self, demand: Demand, sharing: Sharing) -> str | None:
+        """What a step without slots waits for, if others have the resources that it needs."""
+        if users := sorted({user for _, _, user in sharing.in_the_way_of(demand)}):
+            return f"GPUs in use by {' and '.join(users)}"
+        step, request = demand.step, demand.request
+        fitting = (n for n in self.nodes if n.serves(step) and request.slots_on(n.offer))
+        is_crowded_out = any(slot.gang.lease for node in fitting for slot in node.slots)
+        return "cores or GPUs that other steps hold" if is_crowded_out else None
+
+    def _tell_nodes(self, sharing: Sharing, placement: Placement) -> None:
+        """Update what each node tells other runs, and which of its trials have to make way."""
+        tickets, obstacles = sharing.tickets(placement), sharing.obstacles(placement)
+        reasons = {gang: f"it was pre-empted by {run}" for gang, run in sharing.preempted.items()}
+        for node in (node for node in self.nodes if node.is_vacating):
+            reasons |= {slot.gang: f"its host {node.offer.host} was drained" for slot in node.slots}
+        leaving = set()
+        for gang, reason in reasons.items():
+            if gang.lease and self.steps[gang.step].can_resume:
+                gang.lease.interruption = reason
+                leaving.add(gang.lease)
+        for node in self.nodes:
+            node.obstacles = obstacles.get(node, {})
+            leases = (slot.gang.lease for slot in node.slots)
+            tokens = frozenset(lease.token for lease in leases if lease and lease in leaving)
+            if (tickets.get(node), tokens) != (node.ticket, node.leaving_leases):
+                node.ticket, node.leaving_leases = tickets.get(node), tokens
+                self.instruct(UpdateNode(node))
 
     def _demands(self, now: float) -> Iterator[Demand]:
         """The demands by priority: one gang for each starved step, then all steps in order."""
@@ -157,10 +195,6 @@ class Dispatcher(SlotPool):
             gangs = [g for g in step.gangs if need == (g.request if g.request in larger else usual)]
             yield need, gangs, wanted - sum(not gang.late_slots(clock) for gang in gangs)
 
-    def _is_crowded_out(self, step: str, request: ResourceRequest) -> bool:
-        fitting = (n for n in self.nodes if n.serves(step) and request.slots_on(n.offer))
-        return any(slot.gang.lease for node in fitting for slot in node.slots)
-
     # A slot asks for a trial
 
     def begin(self, name: str) -> bool:
@@ -172,7 +206,7 @@ class Dispatcher(SlotPool):
     def claim(self, slot: Slot, now: float) -> None:
         """Note that a slot's runner is ready. A gang that is idle afterwards may `start` a trial.
 
-        A slot makes way for a step with higher priority at this moment, between two trials.
+        A slot makes way for an earlier step or another run at this moment, between two trials.
         """
         gang = slot.gang
         if gang.lease:  # Dask may run a task twice
@@ -180,6 +214,10 @@ class Dispatcher(SlotPool):
         if slot.state is SlotState.CLOSING:
             return
         slot.state = SlotState.IDLE
+        if gang.is_new:
+            (least, most), clock = TIME_SLICE_SECONDS, self.clock()
+            length = STARTS_PER_TIME_SLICE * (clock - gang.opened_at)
+            gang.time_slice_ends = clock + min(max(length, least), most)
         if self._is_barred(gang):
             self.close(gang)
         elif self._is_contested:

@@ -70,11 +70,13 @@ def settle_unfinished(
         why, ends_pausing = outcome.restart, outcome.ends_pausing
     elif endings.may_have_failed_by_resuming(decisions.plan, trial, outcome, now):
         pool.instruct(AppendToLog(name, trial, str(outcome.error)))
-        why = f"it failed as it resumed from its pause: {cause(outcome.error)}"
+        source = "pause" if trial.is_at_last_pause else "checkpoint"
+        why = f"it failed as it resumed from its {source}: {cause(outcome.error)}"
         ends_pausing = trial.work.is_subprocess
     else:
         return False
     pool.instruct(AppendToLog(name, trial, f"dasktrain: {why}"))
+    pool.steps[name].has_resumed_wrongly |= ends_pausing
     if ends_pausing and decisions.plan.rungs.pause:
         decisions.end_pausing(why, now)
     restart(pool, lease, trial, why, now)

@@ -13,6 +13,7 @@ ended, A finds its GPUs free, and its slot opens.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,7 +59,7 @@ class Resources:
         return count
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Demand:
     """One step's demand for gangs with one resource request."""
 
@@ -78,23 +79,54 @@ class Place(NamedTuple):
 
 
 @dataclass
+class Access:
+    """What other runs and programs leave of the nodes' GPUs."""
+
+    users: dict[NodeState, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    """The GPUs that another has, or gets next, each with who that is."""
+    delays: dict[NodeState, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    """Those of `users` that this run gets next, each with a rank of how long that will take."""
+    leaving: set[Gang] = field(default_factory=set)
+    """The gangs whose GPUs go to another run."""
+
+
+@dataclass
 class Placement:
     to_open: list[tuple[Demand, list[Place]]] = field(default_factory=list)
     to_close: list[Gang] = field(default_factory=list)
     displaced: set[Gang] = field(default_factory=set)
     """The gangs that are to close once their running trials have ended."""
-    has_reservations: bool = False
+    reserved: list[tuple[Demand, list[Place]]] = field(default_factory=list)
+    """The gangs that will open once their resources are free."""
+
+    def gpus_for(self, demand: Demand, node: NodeState) -> tuple[int, int]:
+        """How many of a node's GPUs a demand's new gangs take, and how many of those they await."""
+        opened, reserved = (
+            {
+                gpu
+                for d, places in gangs
+                if d is demand
+                for n, ids in places
+                if n is node
+                for gpu in ids
+            }
+            for gangs in (self.to_open, self.reserved)
+        )
+        return len(opened | reserved), len(reserved - opened)
 
 
-def place(nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float) -> Placement:
+def place(
+    nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float, access: Access
+) -> Placement:
     """Decide which gangs to open and close now. `demands` has the highest priority first."""
     owners: dict[str, NodeState] = {}
-    on_node = {node: _NodeResources(node, clock, owners) for node in nodes}
+    on_node = {node: _NodeResources(node, clock, owners, access) for node in nodes}
     _note_gpus_of_others(on_node.values())
     placement = Placement()
     for demand in demands:
         for gang in sorted(demand.gangs, key=lambda gang: not gang.is_protected):
-            if all(on_node[s.node].layout_holds(gang.request, s.gpu_ids) for s in gang.slots):
+            fits = all(on_node[s.node].layout_holds(gang.request, s.gpu_ids) for s in gang.slots)
+            if fits and gang not in access.leaving:
                 for slot in gang.slots:
                     on_node[slot.node].book_in_layout(gang.request, slot.gpu_ids)
             elif gang.is_protected:
@@ -109,10 +141,7 @@ def place(nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float) -
             )
             for node, gpu_ids in places:
                 on_node[node].book_new(demand.request, gpu_ids, opens=is_free)
-            if is_free:
-                placement.to_open.append((demand, places))
-            else:
-                placement.has_reservations = True
+            (placement.to_open if is_free else placement.reserved).append((demand, places))
             added += 1
     return placement
 
@@ -120,7 +149,9 @@ def place(nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float) -
 class _NodeResources:
     """One node's cores and GPUs: in the layout, free now, and free soon."""
 
-    def __init__(self, node: NodeState, clock: float, owners: dict[str, NodeState]) -> None:
+    def __init__(
+        self, node: NodeState, clock: float, owners: dict[str, NodeState], access: Access
+    ) -> None:
         """`owners`, which all nodes share, maps each GPU's name to its node in the layout.
 
         Workers of one machine may offer the same GPUs, and only one of them can lock each.
@@ -132,8 +163,9 @@ class _NodeResources:
         """The resources that no slot holds."""
         self.soon_free = Resources(node.offer)
         """The resources that can be had without waiting for a trial to end."""
-        self._ruled_out = {gpu for gpu, (until, _) in node.busy_gpus.items() if clock < until}
-        self._ruled_out.update(node.broken_gpus)
+        self._delays = access.delays[node]
+        self._ruled_out = node.unusable_gpus(clock) | (access.users[node].keys() - self._delays)
+        self.free.gpus |= dict.fromkeys(self._delays, 0)
         for slot in node.slots:
             self.free.book(slot.gang.request, slot.gpu_ids)
             if slot.gang.is_protected:
@@ -154,7 +186,8 @@ class _NodeResources:
         if len(gpu_ids) < request.gpu_count:
             return None
         soon, free, share = self.soon_free, self.free, request.share
-        gpu_ids.sort(key=lambda gpu: (soon.gpus[gpu] < share, -free.gpus[gpu]))
+        delays = {gpu: self._delays.get(gpu, 0) for gpu in gpu_ids}
+        gpu_ids.sort(key=lambda gpu: (soon.gpus[gpu] < share, -free.gpus[gpu], delays[gpu]))
         chosen = tuple(gpu_ids[: request.gpu_count])
         spare = free.cores // request.cpus
         if chosen:
@@ -163,6 +196,8 @@ class _NodeResources:
             not free.holds(request, chosen),
             sum(soon.gpus[gpu] < share for gpu in chosen),
             max(0, request.cpus - soon.cores),
+            max(map(delays.__getitem__, chosen), default=0),
+            sum(free.gpus[gpu] < share for gpu in chosen),
             -spare,  # spreads a step over the nodes
         )
         return distance, Place(self.node, chosen)

@@ -15,6 +15,7 @@ from dasktrain.core.slots import Gang, Lease, NodeState, ResourceRequest, Slot, 
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.protocol.tickets import Ticket
 
 BACKOFF_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a GPU that was locked, is tried again."""
@@ -50,6 +51,13 @@ class LeaseEnded:
 
 
 @dataclass(frozen=True)
+class UpdateNode:
+    """Send the node its `ticket` and its `leaving_leases`, which have changed."""
+
+    node: NodeState
+
+
+@dataclass(frozen=True)
 class Notice:
     """Show a message to the user. The same notice may come many times."""
 
@@ -66,7 +74,7 @@ class AppendToLog:
     text: str
 
 
-Instruction = OpenSlot | CloseSlot | LeaseEnded | Notice | AppendToLog
+Instruction = OpenSlot | CloseSlot | LeaseEnded | UpdateNode | Notice | AppendToLog
 
 
 class Blame:
@@ -130,6 +138,14 @@ class StepShare:
     breakdowns: Counter[NodeState] = field(default_factory=Counter)
     """How many of the step's slots have failed in a row, on each node."""
     blame: Blame = field(default_factory=Blame)
+    waits_since: float | None = None
+    """When the step began, or last closed a gang that had served it. `None` stands for now."""
+    has_resumed_wrongly: bool = False
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the step's trials lose nothing when they are stopped at a checkpoint."""
+        return not (self.has_resumed_wrongly or self.decisions.state.pausing_has_ended)
 
 
 class SlotPool:
@@ -146,6 +162,8 @@ class SlotPool:
         `master_id` keeps the names of slots and leases apart from those of an earlier master.
         """
         self.instruct, self.clock = instruct, clock
+        self.owner = Ticket(master_id)
+        """The part of the run's tickets that says whose they are."""
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
         self.steps: dict[str, StepShare] = {}
@@ -160,6 +178,10 @@ class SlotPool:
     @property
     def running_trials(self) -> int:
         return sum(len(lease.trials) for lease in self._leases.values())
+
+    @property
+    def priority(self) -> int:
+        return next((step.decisions.plan.pipeline.priority for step in self.steps.values()), 0)
 
     def has_slots(self, step: str) -> bool:
         return any(slot.gang.step == step for slot in self.slots.values())
@@ -219,6 +241,7 @@ class SlotPool:
         gang = Gang(
             name,
             request,
+            opened_at=clock,
             late_at=clock + plan.pipeline.node_timeout,
             queued_at=clock + THREAD_SECONDS,
             fresh_process=plan.step.resources.fresh_process,
@@ -234,6 +257,7 @@ class SlotPool:
         step = self.steps[gang.step]
         if gang in step.gangs:
             step.gangs.remove(gang)
+            step.waits_since = step.waits_since if gang.is_new else None
             gang.is_new = False
             for slot in gang.slots:
                 is_busy, slot.state = slot.state is not SlotState.IDLE, SlotState.CLOSING
@@ -270,6 +294,10 @@ class SlotPool:
         gang = lease.gang
         if self.is_winding_down:
             loss, why = "blameless", "the run stopped"
+        elif lease.interruption and loss == "node":
+            loss, why = "blameless", lease.interruption
+            for trial in lease.running:
+                self.instruct(AppendToLog(gang.step, trial, f"dasktrain: {why}"))
         self.release(gang)
         for trial in lease.trials:
             if trial.status == "running":

@@ -122,6 +122,8 @@ class TrialState:
     was_stopped_by_request: bool = False
     is_at_last_pause: bool = False
     """Whether the trial has reported no new epoch since it last paused."""
+    is_as_resumed: bool = False
+    """Whether the last attempt began from a checkpoint, and has reported nothing."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
     seeds_itself: bool = False
@@ -353,12 +355,13 @@ class TrialState:
                 event.time, event.host, event.devices, event.slot, other_slots=event.other_slots
             )
         )
-        saved = self.checkpoint
+        saved, self.is_as_resumed = self.checkpoint, self.checkpoint is not None
         self.environments = self.environments if saved else ()
         if saved is None or self.work.rewinds_history:
             self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
 
     def _add_report(self, event: events.Reported) -> None:
+        self.is_as_resumed = False
         # A trial that ignores its checkpoint reports the earlier epochs again.
         while self.history and self.epoch > event.epoch:
             self.history.pop()

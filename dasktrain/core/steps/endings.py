@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 from dasktrain.core import planning
+from dasktrain.core.cause import cause
 from dasktrain.core.state import events
 from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.trial_state import TrialState
@@ -100,7 +101,11 @@ def may_have_failed_by_resuming(
 ) -> bool:
     """Whether a trial may have failed by resuming with no epoch left, so that a restart helps."""
     has_failed = bool(outcome.error) and not outcome.missing_module
-    is_resumed = trial.is_at_last_pause and trial.checkpoint is not None
+    # A restart after a pause is cheap. A long training restarts only on the error that is typical
+    # of a loop which had nothing left to do.
+    is_unbound = cause(outcome.error).startswith(("UnboundLocalError", "NameError"))
+    is_suspect = trial.is_at_last_pause or (trial.is_as_resumed and is_unbound)
+    is_resumed = is_suspect and trial.checkpoint is not None
     may_have_been_complete = is_resumed and not trial.work.marks_last_report
     return has_failed and may_have_been_complete and not has_timed_out(plan, trial, now)
 

@@ -152,7 +152,7 @@ class _RankChannel:
     def progress(self, progress: Progress) -> None:
         self._rank.call("progress", progress)
 
-    def listen(self) -> None:
+    def listen(self, *, saves: bool = True) -> None:
         self._rank.listen()
 
     def is_asked_to_stop(self) -> bool:

@@ -50,6 +50,7 @@ def _watch_script(settings_text: str) -> None:
     channel = Channel(settings["folder"])
     training.watch_training(channel)
     if settings["saves"]:
+        training.watch_sigterm(channel)
         writes.watch_saves(channel, settings["saves"])
     if settings["metrics_file"]:
         writes.watch_metrics_file(channel, settings["metrics_file"])

@@ -33,6 +33,22 @@ def watch_training(channel: Channel) -> None:
     when_imported("torch.nn.modules.module", lambda m: wrap(m.Module, "load_state_dict", load))
 
 
+def watch_sigterm(channel: Channel) -> None:
+    """Tell the runner if the script's own code handles SIGTERM, which it then does to save.
+
+    The handler of a library, such as Lightning or torchrun, only ends the process.
+    """
+
+    def set_handler(original: Any, signalnum: int, handler: Any) -> Any:
+        earlier, caller = original(signalnum, handler), sys._getframe(2).f_code.co_filename
+        is_own = not caller.startswith((STDLIB, "<")) and "-packages/" not in caller
+        if signalnum == sys.modules["signal"].SIGTERM and callable(handler) and is_own:
+            channel.tell("handles_sigterm", wait=False)
+        return earlier
+
+    when_imported("signal", lambda module: wrap(module, "signal", set_handler))
+
+
 def _watch_optimizers(channel: Channel, module: Any) -> None:
     if not hasattr(module, "register_optimizer_step_pre_hook"):  # before torch 2.0
         return

@@ -46,6 +46,8 @@ class Work(ABC):
     """Whether the first objective selects the epoch whose weights are saved."""
     marks_last_report: ClassVar[bool] = False
     """Whether the work flags its final report, so that the pruner never stops a complete trial."""
+    saves_on_request: ClassVar[bool] = False
+    """Whether the work always answers SIGTERM with a checkpoint, once it has begun to train."""
     rewinds_history: ClassVar[bool] = True
     """Whether a checkpoint's epoch is known exactly, so that a resume drops the later reports.
 

@@ -28,6 +28,7 @@ class TrainerWork(Work):
 
     picks_best_epoch = True
     marks_last_report = True
+    saves_on_request = True
     rebuilds_model = True
     uses_trainer_defaults = True
     uses_torch = True

@@ -1,0 +1,210 @@
+"""A run's side of sharing machines with other runs: its tickets, and what the allotment leaves it.
+
+A run cannot know on which machine its next trials will get GPUs. So it first asks the allotment
+what each machine would give it, places its slots on those GPUs, and then posts only the wants that
+it has used or that are still unmet. One trial thus never pre-empts a trial on every machine.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from dasktrain.core.schedule.allotment import Handover, allot
+from dasktrain.core.schedule.placement import Access, Demand, Placement
+from dasktrain.core.schedule.pool import SlotPool
+from dasktrain.core.slots import Gang, NodeState, Slot, SlotState
+from dasktrain.protocol.node_messages import per_gpu
+from dasktrain.protocol.tickets import Hold, Machine, Stops, Ticket, Want
+
+
+@dataclass
+class _Wish:
+    """A want, with the demand and the node that it is for."""
+
+    demand: Demand
+    node: NodeState
+    want: Want
+    granted: int = 0
+    """How many GPUs the allotment would give it."""
+
+
+@dataclass
+class _Site:
+    """The run's nodes on one machine."""
+
+    machine: Machine
+    nodes: list[NodeState] = field(default_factory=list)
+    wishes: list[_Wish] = field(default_factory=list)
+
+    @property
+    def slots(self) -> Iterator[Slot]:
+        return (slot for node in self.nodes for slot in node.slots if slot.gpu_ids)
+
+
+class Sharing:
+    """The run's standing on all its machines, at one moment."""
+
+    def __init__(self, pool: SlotPool, demands: Sequence[Demand]) -> None:
+        self._pool, self._demands = pool, demands
+        self.access = Access()
+        self.preempted: dict[Gang, str] = {}
+        """The gangs whose GPUs a higher priority takes, each with the run that takes them."""
+        self.is_contested = False
+        """Whether another run waits for GPUs on one of the machines."""
+        self._sites: dict[str, _Site] = {}
+        for node in pool.nodes:
+            if node.machine:
+                self._sites.setdefault(node.machine.name, _Site(node.machine)).nodes.append(node)
+        self._fitting = {demand: self._nodes_for(demand) for demand in demands}
+        self._starved = self._starved_demands()
+        for site in self._sites.values():
+            site.wishes = [wish for node in site.nodes for wish in self._wishes(site, node)]
+            site.wishes.sort(key=lambda wish: demands.index(wish.demand))
+            self._ask(site)
+
+    def tickets(self, placement: Placement) -> dict[NodeState, Ticket]:
+        """The tickets that one node of each machine posts, once `placement` is carried out."""
+        opened = Counter(demand for demand, _ in placement.to_open)
+        placed = opened + Counter(demand for demand, _ in placement.reserved)
+        tickets = {}
+        for site in self._sites.values():
+            wants = []
+            for wish in site.wishes:
+                want, demand = wish.want, wish.demand
+                used, awaited = placement.gpus_for(demand, wish.node)
+                count = math.ceil(awaited / want.size)
+                if placed[demand] < demand.missing and used >= wish.granted:
+                    count = max(count, want.count - (used - awaited) // want.size)
+                is_starved = want.is_starved and not opened[demand]
+                wants.append(replace(want, count=count, is_starved=is_starved))
+            ticket = self._ticket(site, [want for want in wants if want.count])
+            if ticket.holds or ticket.wants:
+                tickets[site.nodes[0]] = ticket
+        return tickets
+
+    def obstacles(self, placement: Placement) -> dict[NodeState, dict[str, str]]:
+        """By node, the GPUs that a step still waits for, each with who else has it or gets it."""
+        opened = Counter(demand for demand, _ in placement.to_open)
+        found: dict[NodeState, dict[str, str]] = defaultdict(dict)
+        for demand in self._demands:
+            if demand.missing > opened[demand]:
+                for node, gpu, user in self.in_the_way_of(demand):
+                    found[node][gpu] = user
+        return found
+
+    def in_the_way_of(self, demand: Demand) -> Iterator[tuple[NodeState, str, str]]:
+        """Yield (node, GPU, who has it or gets it) for each GPU of others that suits a demand."""
+        for node in self._fitting[demand]:
+            users, suitable = self.access.users[node], demand.request.suitable_gpus(node.offer)
+            yield from ((node, gpu, users[gpu]) for gpu in suitable if gpu in users)
+
+    # What the run holds and wants
+
+    def _nodes_for(self, demand: Demand) -> list[NodeState]:
+        request, nodes = demand.request, self._pool.nodes
+        fitting = [n for n in nodes if n.serves(demand.step) and request.slots_on(n.offer)]
+        return fitting if request.gpu_count and len(fitting) >= request.nodes else []
+
+    def _starved_demands(self) -> list[Demand]:
+        """The first demand if its step has no GPU, or all demands if the run has none."""
+        active = [d for d in self._demands if (d.gangs or d.missing > 0) and self._fitting[d]]
+        has_gpus = [bool(self._pool.steps[demand.step].gangs) for demand in active]
+        return active if not any(has_gpus) else [] if has_gpus[0] else active[:1]
+
+    def _wishes(self, site: _Site, node: NodeState) -> Iterator[_Wish]:
+        cores, unusable = node.offer.cpus, node.unusable_gpus(self._pool.clock())
+        for demand in self._demands:
+            request = demand.request
+            slots = (slot for gang in demand.gangs for slot in gang.slots if slot.node is node)
+            cores -= sum(slot.gang.request.cpus for slot in slots)
+            most = min(demand.missing, cores // request.cpus)
+            if most < 1 or node in demand.avoided or node not in self._fitting[demand]:
+                continue
+            usable = (gpu for gpu in request.suitable_gpus(node.offer) if gpu not in unusable)
+            names = tuple(n for n in map(node.lock_name, usable) if n not in site.machine.occupied)
+            size = request.gpu_count
+            if count := min(math.ceil(most / per_gpu(request.gpus)), len(names) // size):
+                yield _Wish(demand, node, Want(names, size, count, demand in self._starved))
+
+    def _ticket(self, site: _Site, wants: Sequence[Want]) -> Ticket:
+        pool, by_gpus = self._pool, defaultdict(list)
+        for slot in site.slots:
+            by_gpus[tuple(map(slot.node.lock_name, slot.gpu_ids))].append(slot)
+        elsewhere = {
+            slot.node.name_of(gpu)
+            for slot in pool.slots.values()
+            if slot.node not in site.nodes and slot.state is not SlotState.CLOSING
+            for gpu in slot.gpu_ids
+        }
+        waiting = next(iter(self._starved or [wish.demand for wish in site.wishes]), None)
+        return replace(
+            pool.owner,
+            priority=pool.priority,
+            holds=tuple(self._hold(gpus, slots) for gpus, slots in by_gpus.items()),
+            wants=tuple(wants),
+            since=(pool.steps[waiting.step].waits_since or 0) if waiting else 0,
+            nodes=waiting.request.nodes if waiting else 1,
+            elsewhere=len(elsewhere),
+        )
+
+    def _hold(self, gpus: tuple[str, ...], slots: Sequence[Slot]) -> Hold:
+        labels = []
+        for gang in (slot.gang for slot in slots):
+            labels += [f"{gang.step} {t.label}" for t in gang.lease.trials] if gang.lease else []
+            labels += [f"{gang.step}, starting"] if gang.is_new else []
+        label = labels[0] if labels else ""
+        label += f" and {len(labels) - 1} more" if len(labels) > 1 else ""
+        return Hold(gpus, max(map(self._stops, slots)), len(labels), label)
+
+    def _stops(self, slot: Slot) -> Stops:
+        lease = slot.gang.lease
+        if lease is None:
+            return Stops.ALREADY if slot.state is SlotState.CLOSING else Stops.ON_REQUEST
+        if not self._pool.steps[slot.gang.step].can_resume:
+            return Stops.AT_THE_END
+        if lease.token in slot.gang.slots[0].node.saving_leases:
+            return Stops.ON_REQUEST
+        has_saved = all(trial.checkpoint for trial in lease.trials)
+        return Stops.AT_A_CHECKPOINT if has_saved else Stops.AT_THE_END
+
+    # What the others leave it
+
+    def _ask(self, site: _Site) -> None:
+        run, machine = self._pool.owner.run, site.machine
+        others = [ticket for ticket in machine.tickets if ticket.run != run]
+        if not (others or machine.occupied):
+            return
+        self.is_contested |= any(ticket.wants for ticket in others)
+        own = self._ticket(site, [wish.want for wish in site.wishes])
+        promised, given_up = allot([*others, own])
+        holds = {gpu: (each, hold) for each in others for hold in each.holds for gpu in hold.gpus}
+        takers = {gpu: each.ticket for gpu, each in promised.items() if each.ticket is not own}
+        for promise in promised.values():
+            if promise.ticket is own:
+                site.wishes[promise.want].granted += 1
+        for node in site.nodes:
+            users, delays = self.access.users[node], self.access.delays[node]
+            for gpu in node.offer.gpu_ids:
+                name = node.lock_name(gpu)
+                if name in machine.occupied:
+                    users[gpu] = machine.occupied[name]
+                elif name in holds:
+                    holder, hold = holds[name]
+                    users[gpu] = str(holder)
+                    if name in promised and name not in takers:
+                        is_lower = holder.priority < own.priority or hold.stops is Stops.ALREADY
+                        delays[gpu] = hold.stops if is_lower else len(Stops)
+                elif name in takers:
+                    users[gpu] = str(takers[name])
+        for slot in site.slots:
+            for name in (name for name in map(slot.node.lock_name, slot.gpu_ids) if name in takers):
+                self._give_up(slot.gang, given_up.get(name), takers[name])
+
+    def _give_up(self, gang: Gang, handover: Handover | None, taker: Ticket) -> None:
+        if handover is Handover.PREEMPT:
+            self.preempted[gang] = str(taker)
+        if handover is not Handover.ROTATE or self._pool.clock() >= gang.time_slice_ends:
+            self.access.leaving.add(gang)
