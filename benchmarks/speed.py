@@ -19,6 +19,7 @@ from benchmarks import (
     isolation,
     races,
     scale,
+    sharing,
 )
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
@@ -40,6 +41,7 @@ CASES = {
     "bookkeeping": scale.bookkeeping,
     "cluster": scale.cluster,
     "external-cluster": external_cluster.external_cluster,
+    "sharing": sharing.sharing,
     "saturation": scale.saturation,
 }
 

@@ -9,9 +9,7 @@ import math
 import os
 import re
 import secrets
-import shlex
 import subprocess
-import sysconfig
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -20,12 +18,12 @@ from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import Need, Provider, RunAccess
+from dasktrain.nodes.ssh_commands import ssh_command, worker_command
 from dasktrain.protocol.join_file import JoinFile, split_address
 from dasktrain.protocol.node_messages import Offer
 
 _REMOTE_PORTS = range(20_000, 32_000)
 """The ports for a tunnel's remote end, below the ephemeral range. A taken port causes a retry."""
-_CONNECT_SECONDS = 15
 _JOIN_SECONDS = 300
 """The master stops waiting for a host that has neither joined nor failed in this time."""
 _EXIT_SECONDS = 5
@@ -34,16 +32,6 @@ _FAILED_TUNNELS = 3
 _NO_TUNNEL = "port forwarding failed for listen port"
 _REFUSED_LOGIN = re.compile(r"Permission denied \(|Host key verification|authentication failures")
 _SSH_FAILED, _INPUT_REFUSED, _CANNOT_EXECUTE, _NOT_FOUND = 255, 2, 126, 127
-
-
-def worker_command(remote_command: str | None) -> str:
-    """The shell command that starts a worker on a host. `remote_command` is left unquoted."""
-    if remote_command is None:
-        # A command over ssh gets no virtual environment, but hosts often share the master's.
-        script = f'PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH" exec dasktrain "$@"'
-        return f"sh -c {shlex.quote(script)} sh worker"
-    has_flags = re.search(r"dasktrain\S*\s+worker(\s|$)", remote_command)
-    return remote_command if has_flags else f"{remote_command} worker"
 
 
 @dataclass
@@ -166,26 +154,9 @@ class _Connection:
         """Run ssh and the worker, until the connection ends or its tunnel fails."""
         port, (local_host, local_port) = secrets.choice(_REMOTE_PORTS), split_address(join.address)
         tunnel = f"127.0.0.1:{port}:[{local_host}]:{local_port}"
-        options = {
-            "BatchMode": "yes",
-            "ConnectTimeout": _CONNECT_SECONDS,
-            "ServerAliveInterval": math.ceil(self._nodes.timeout / 3),
-            "ServerAliveCountMax": 3,
-            # The next options override ssh_config settings that are meant for interactive logins.
-            "RemoteCommand": "none",
-            "ClearAllForwardings": "no",
-            "LogLevel": "INFO",
-            "ExitOnForwardFailure": "no",  # a tunnel of the user's own may be taken
-            "IgnoreUnknown": "*",  # OpenSSH before 8.7 lacks the next three
-            "StdinNull": "no",
-            "SessionType": "default",
-            "ForkAfterAuthentication": "no",
-            "ControlMaster": "no",  # use a shared connection, but never create one
-        }
         process = await asyncio.create_subprocess_exec(
-            "ssh",
-            *(f"-o{name}={value}" for name, value in options.items()),
-            *("-T", "-R", tunnel, "--", self._host.name),
+            *ssh_command(self._nodes.timeout),
+            *("-R", tunnel, "--", self._host.name),
             f"{command} - --address 127.0.0.1:{port}",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -42,7 +42,7 @@ class Lab:
         """By (machine, GPU), the runners that have it."""
         self.posted = defaultdict(dict)
         self.occupied = defaultdict(dict)
-        self.preemptions, self.busy = [], Counter()
+        self.preemptions = []
 
     def start(self, *steps, user="ann", priority=0, machines=None, cpus=64):
         run = LabRun(self, f"run{len(self.runs)}", user, steps, priority, machines or list(self.gpus), cpus)  # fmt: skip
@@ -81,7 +81,6 @@ class Lab:
         for shares in users.values():
             assert len({name for name, _ in shares}) == 1, shares
             assert sum(share for _, share in shares) <= 1, shares
-            self.busy[shares[0][0]] += TICK
 
 
 @dataclasses.dataclass

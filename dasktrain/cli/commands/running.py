@@ -185,6 +185,21 @@ def worker(
     )
 
 
+def top(
+    hosts: Annotated[
+        str | None,
+        typer.Option("--hosts", metavar="HOST,USER@HOST", help="Show these hosts, with ssh."),
+    ] = None,
+    remote_command: RemoteCommand = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+) -> None:
+    """Show who uses each GPU of this machine, and who waits."""
+    from dasktrain.cli.top.showing import show_top
+
+    show_top(hosts, remote_command, as_json=as_json, watch=watch)
+
+
 def stop(run_folder: RunArgument, step: StepArgument = None, number: TrialArgument = None) -> None:
     """Stop a run, which can be resumed; or only one of its trials."""
     from dasktrain.cli.steer import steer, stop_run

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from dasktrain.protocol.tickets import Hold, Stops, Ticket, Want
+from dasktrain.protocol.tickets import Stops, Ticket, Want
 
 
 class Handover(Enum):
@@ -85,7 +85,9 @@ class _Allotter:
         served_users = set()
         for ticket in equals:
             if ticket.user not in served_users:
-                starved = (i for i, want in enumerate(ticket.wants) if want.is_starved)
+                starved = (
+                    i for i, want in enumerate(ticket.wants) if self._is_urgent(ticket, want)
+                )
                 granted = (i for i in starved if self._grant(ticket, i, is_starved=True))
                 for index in itertools.islice(granted, ticket.nodes):
                     missing[ticket.run, index] -= 1
@@ -98,6 +100,12 @@ class _Allotter:
                 missing[key] -= 1
             else:
                 del queue[0]
+
+    def _is_urgent(self, ticket: Ticket, want: Want) -> bool:
+        """Whether a want is starved, and cannot just rotate with another run of its own user."""
+        rivals = [t for t in self._of_user[ticket.user, ticket.priority] if t is not ticket]
+        can_rotate = any(self._kept.get(gpu) in rivals for gpu in want.gpus)
+        return want.is_starved and not (can_rotate and want.size == ticket.nodes == 1)
 
     def _grant(self, ticket: Ticket, index: int, *, is_starved: bool) -> bool:
         """Promise one set of GPUs to a want, if a whole set can be had."""

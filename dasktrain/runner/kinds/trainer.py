@@ -29,7 +29,8 @@ def describe(work: TrainerWork) -> list[str]:
 
 
 def check_node(work: TrainerWork, code: ProjectCode, gpu_count: int) -> None:
-    check_device(gpu_count)
+    if work.settings.device != "cpu":
+        check_device(gpu_count)
 
 
 def prepare(trial: RunningTrial) -> None:

@@ -16,7 +16,7 @@ from dasktrain.protocol.tickets import Machine, Ticket
 from dasktrain.threads import in_daemon_thread
 from dasktrain.worker import devices
 from dasktrain.worker.sharing.gpu_use import measure
-from dasktrain.worker.sharing.ticket_files import TicketFile, read_tickets
+from dasktrain.worker.sharing.ticket_files import FOLDER, TicketFile, read_tickets
 
 _POLL_SECONDS = 0.05
 _NVML_SECONDS = 1.0
@@ -42,7 +42,7 @@ class MachineWatch:
         except OSError as error:
             self._file.withdraw()
             if not self._has_failed:
-                self._say(f"other runs cannot see this run's ticket: {error}")
+                self._say(f"cannot post the run's ticket in {devices.LOCKS / FOLDER}: {error}")
             self._has_failed = True
 
     async def first_look(self) -> Machine | None:

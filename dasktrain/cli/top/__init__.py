@@ -1,0 +1,1 @@
+"""The implementation of `dasktrain top`: who uses each GPU, and who waits."""
