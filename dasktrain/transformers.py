@@ -32,6 +32,7 @@ from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
 from dasktrain.training.checkpoint.attributes import Attributes
+from dasktrain.training.checkpoint.built_objects import BuiltObjects
 from dasktrain.training.modes import modes_of, set_modes
 
 __all__ = ["TrialCallback"]
@@ -68,6 +69,7 @@ class TrialCallback(TrainerCallback):
     """
 
     _attributes: Attributes
+    _objects: BuiltObjects
     _trainer: Trainer
 
     def __init__(self, trial: Trial) -> None:
@@ -142,11 +144,15 @@ class TrialCallback(TrainerCallback):
 
         def begin(*given: Any, **named: Any) -> Any:
             control = call_hooks(*given, **named)
-            layers = cast(torch.nn.Module, trainer.model).named_modules(prefix="model")
+            layers = dict(cast(torch.nn.Module, trainer.model).named_modules(prefix="model"))
+            callbacks = _stateful(handler.callbacks)
             with _in_training_mode(trainer):
-                self._attributes = Attributes(_stateful(handler.callbacks), dict(layers))
+                self._attributes = Attributes(callbacks | layers)
+                self._objects = BuiltObjects(layers, callbacks | {"trainer": trainer})
                 if "attributes" in saved:
                     self._attributes.restore(saved["attributes"], arguments.device)
+                if ranks := saved.get("objects"):
+                    self._objects.restore(ranks[self._trial.rank % len(ranks)], arguments.device)
             return control
 
         changes: list[tuple[object, str, object]] = [
@@ -245,11 +251,16 @@ class TrialCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         with _in_training_mode(self._trainer):  # the mode in which the weights were saved
-            attributes = self._attributes.state()
+            attributes, own = self._attributes.state(), self._objects.state()
+        ranks = [own] * self._trial.world_size
+        if self._trial.world_size > 1:
+            torch.distributed.all_gather_object(ranks, own)
+        self._trial.flaw = next((flaw for _, flaw in ranks if flaw), None)
         saved = {
             "folder": f"checkpoint-{state.global_step}",
             "logged": self._logged,
             "attributes": attributes,
+            "objects": [objects for objects, _ in ranks],
             "is_over": control.should_training_stop,
         }
         if self._trial.world_size > 1:

@@ -159,7 +159,9 @@ class TrialCallback(Callback):
     def _state(self, *, within_epoch: bool) -> dict[str, Any]:
         own = {"metrics": self._metrics, "validated": self._validated, "best": self._best.cost}
         found = {"found": self._finders.state(self._trainer)}
-        return self._fit.state(within_epoch=within_epoch) | own | found
+        state = self._fit.state(within_epoch=within_epoch)
+        self._trial.flaw = next((each["flaw"] for each in state["ranks"] if each["flaw"]), None)
+        return state | own | found
 
     def _after_step(self, trainer: Trainer, validates_next: bool) -> None:
         is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds or (

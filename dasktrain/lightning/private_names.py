@@ -51,6 +51,6 @@ def check_trainer(trainer: lightning.Trainer) -> None:
     """Refuse a version of Lightning now, which would otherwise fail at a checkpoint or a resume."""
     paths = [f"{part}.{name}" for part, names in _TRAINER_ATTRIBUTES.items() for name in names]
     try:
-        operator.attrgetter(*paths)(trainer)
+        operator.attrgetter("_run_sanity_check", *paths)(trainer)
     except AttributeError as error:
         raise TrialError(_REFUSAL.format(error)) from None

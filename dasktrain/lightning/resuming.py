@@ -25,6 +25,7 @@ from torchmetrics import Metric, MetricCollection
 from dasktrain.lightning.loaders import Loaders
 from dasktrain.lightning.private_names import _Metadata, _ResultMetric, _Sync
 from dasktrain.training.checkpoint.attributes import Attributes
+from dasktrain.training.checkpoint.built_objects import BuiltObjects, objects_in
 
 _SUMS = ("value", "cumulated_batch_size")
 
@@ -38,6 +39,7 @@ class ResumableFit:
     """
 
     _attributes: Attributes
+    _objects: BuiltObjects
 
     def __init__(
         self,
@@ -55,11 +57,14 @@ class ResumableFit:
         """This rank's part of `saved`. `None` for a checkpoint from an earlier release or from
         another number of ranks, in which case the saved epoch restarts."""
         self._max_steps = trainer.max_steps
+        self._early: dict[int, object] = {}
+        """What the layers have built in the sanity check, by `id`."""
         if saved is not None and len(saved.get("ranks", ())) == trainer.world_size:
             self._own = saved["ranks"][trainer.global_rank]
         self._loaders = Loaders(trainer, self._own and self._own["loaders"])
         self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
         self._wrap(trainer._checkpoint_connector, "restore_loops", self._restore_loops)
+        self._wrap(trainer, "_run_sanity_check", self._check_sanity)
         self._wrap(self._loop, "on_run_start", self._begin_training)
         self._wrap(self._loop, "on_run_end", self._end_training)
         self._wrap(self._loop, "_load_combined_loader_states", self._before_first_iterator)
@@ -73,7 +78,10 @@ class ResumableFit:
             path = Path(folder, "trial.ckpt")
             trainer.save_checkpoint(path, weights_only=False)
             file = path.read_bytes() if trainer.is_global_zero else b""
+        objects, flaw = self._objects.state()
         own = {
+            "objects": objects,
+            "flaw": flaw,
             "loaders": self._loaders.state(),
             "logged": _logged_state(trainer),
             "collected": self._attributes.state(),
@@ -118,19 +126,29 @@ class ResumableFit:
             connector = self._trainer._checkpoint_connector
             type(connector)._restore_modules_and_callbacks(connector)
 
-    def _begin_training(self, call_hooks: Callable[[], None]) -> None:
-        call_hooks()
-        layers = {
+    def _layers(self) -> dict[str, torch.nn.Module]:
+        return {
             name: each
             for name, each in self._trainer.lightning_module.named_modules(prefix="module")
             if not isinstance(each, Metric | MetricCollection)  # see `_logged_state`
         }
-        owners: dict[str, object] = {"module": layers.pop("module")}
+
+    def _check_sanity(self, validate: Callable[[], None]) -> None:
+        before = objects_in(self._layers())
+        validate()
+        after = objects_in(self._layers())
+        self._early = {id(x): x for place, x in after.items() if before.get(place) is not x}
+
+    def _begin_training(self, call_hooks: Callable[[], None]) -> None:
+        call_hooks()
+        layers, owners = self._layers(), dict[str, object]()
         for number, each in enumerate(self._trainer.callbacks):  # type: ignore[attr-defined]
             is_users = type(each).__module__.partition(".")[0] != "lightning"
             if is_users and not isinstance(each, Checkpoint | ProgressBar | type(self._owner)):
                 owners[f"{number} {type(each).__name__}"] = each
-        self._attributes = Attributes(owners, layers, left_out=vars(LightningModule()))
+        self._attributes = Attributes(owners | layers, left_out=vars(LightningModule()))
+        others = owners | {"trainer": self._trainer}
+        self._objects = BuiltObjects(layers, others, self._early, host="module")
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
@@ -191,8 +209,10 @@ class ResumableFit:
 
     def _finish_restoring(self) -> None:
         if self._own is not None:
+            device = self._trainer.strategy.root_device
             if self._own["collected"]:
-                self._attributes.restore(self._own["collected"], self._trainer.strategy.root_device)
+                self._attributes.restore(self._own["collected"], device)
+            self._objects.restore(self._own.get("objects"), device)
             _restore_logged(self._trainer, self._own["logged"])
             self._trainer.should_stop = self._own["should_stop"]
             for name, each in self._trainer.lightning_module.named_parameters():

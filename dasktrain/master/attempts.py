@@ -220,9 +220,8 @@ class Attempts:
             return
         checksums = {name: file.sha256 for name, file in (call.manifest or {}).items()}
         if call.checkpoint is not None:
-            outcomes.note_progress(pool, lease)
-            name = self._inbox.hand_over(call)
-            step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
+            saved = Checkpoint(self._inbox.hand_over(call), call.checkpoint, checksums)
+            outcomes.note_checkpoint(pool, lease, trial, saved, now())
         elif end and not outcomes.settle_failure(pool, lease, trial, end, now(), self._others_have):
             assert ending and isinstance(end, Outcome)
             upload = self._inbox.hand_over(call) if ends_upload else None

@@ -296,7 +296,9 @@ class StepRun:
                 if warning := unused_checkpoint(event, state.subject_of(event)):
                     recorder.say_once(f"{name}: {warning}")
             case events.PausingEnded():
-                recorder.say(f"{name}: continues without pausing, as {event.message}")
+                pauses = self.decisions.plan.rungs.pause
+                news = "continues without pausing" if pauses else "a trial cannot resume"
+                recorder.say(f"{name}: {news}, as {event.message}")
             case events.GpusSettled(gpus=gpus):
                 auto = " (gpus: auto)" if self.decisions.plan.step.resources.gpus == "auto" else ""
                 share = "no GPU" if gpus == 0 else "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
@@ -311,7 +313,7 @@ def _attempt_heading(trial: TrialState, counter: str | None) -> str:
     hosts = in_words([attempt.host, *(host for host, _, _ in attempt.other_slots)])
     origin = "the start"
     if trial.checkpoint:
-        epoch, step = trial.checkpoint.position
+        epoch, step, _ = trial.checkpoint.position
         origin = f"step {step}" if step else f"{counter or 'epoch'} {epoch}"
     why = ", after a pause" if any(each.paused for each in trial.attempts[-2:-1]) else ""
     line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"

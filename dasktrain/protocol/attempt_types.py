@@ -127,6 +127,8 @@ class Position(NamedTuple):
     epoch: int
     step: int = 0
     """Optimizer steps since the trial began, where the work counts them."""
+    flaw: str | None = None
+    """Why a resume from here would train differently, so that the trial has to restart instead."""
 
 
 @dataclass(frozen=True)

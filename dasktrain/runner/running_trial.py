@@ -82,6 +82,8 @@ class RunningTrial(Trial):
         self._reporter = Reporter(assignment, channel, epoch)
         self._models = SavedModels(job.folder, assignment, sandbox)
         self._seed_watch = SeedWatch() if assignment.is_repeated else None
+        self.flaw: str | None = None
+        """The `Position.flaw` of the next checkpoint, which an adapter sets."""
         self._unsent: Position | None = None
         """A checkpoint that is written, and waits for the `save_model` that may follow it."""
         self._stop_waiting: Callable[[], None] | None = None
@@ -191,7 +193,7 @@ class RunningTrial(Trial):
 
     def save_checkpoint(self, state: Any, step: int = 0) -> None:
         with self._while_running("save_checkpoint"):
-            position = Position(self._reporter.epoch or 0, operator.index(step))
+            position = Position(self._reporter.epoch or 0, operator.index(step), self.flaw)
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
                 save_states(self.folder)

@@ -94,6 +94,10 @@ class Callbacks:
             _check_hooks(key, callbacks[name])
         return cls(callbacks)
 
+    @property
+    def by_name(self) -> Mapping[str, Any]:
+        return self._callbacks
+
     def hooks(self, hook: str) -> list[Callable[[Training], None]]:
         return [getattr(each, hook) for each in self._callbacks.values() if hasattr(each, hook)]
 

@@ -36,6 +36,39 @@ class Annealed(torch.nn.Module):
         return x * self.temperature + self.cache.sum() / 100
 
 
+class Building(torch.nn.Sequential):
+    """A layer that counts its steps, and builds a generator and a hook with state on first use."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Identity())
+        self.steps, self.generator = 0, None
+
+    def forward(self, x):
+        if self.generator is None:
+            self.generator, scale = torch.Generator().manual_seed(3), 1 + torch.rand(())
+
+            def decay(layer, inputs, output):
+                nonlocal scale
+                scale = scale * 0.95 if self.training else scale
+                return output * scale
+
+            self[0].register_forward_hook(decay)
+        if self.training:
+            self.steps += 1
+            x = x + torch.rand((), generator=self.generator) / self.steps
+        return super().forward(x)
+
+
+class Iterating(torch.nn.Module):
+    """A layer that builds what no pickle can hold."""
+
+    noise = None
+
+    def forward(self, x):
+        self.noise = self.noise or (n % 7 / 10 for n in range(10**6))
+        return x + next(self.noise)
+
+
 class FileTrial(Trial):
     """It keeps all in `folder`, and hears SIGTERM as a real trial does."""
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dasktrain.errors import TrialError
 from dasktrain.lightning import TrialCallback
-from tests.api.attempts import Annealed, FileTrial, run_to_the_end
+from tests.api.attempts import Annealed, Building, FileTrial, Iterating, run_to_the_end
 
 
 class Rows(Dataset):
@@ -143,6 +143,27 @@ class Annealing(Net):
         self.layers.append(Annealed())
 
 
+class Lazy(Net):
+    """Its layer builds in the sanity check. It hooks each epoch itself, and opens a file."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.layers.append(Building())
+        self.file = None
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        self.handle = self.layers[0].register_forward_hook(lambda _, __, output: output / 2)
+
+    def on_train_batch_start(self, batch, index):
+        self.file = self.file or (self.trial.folder / "file").open("w")
+        if index == 3:
+            self.handle.remove()
+
+    def on_train_end(self):
+        assert self.trial.flaw is None
+
+
 class Sized(Net):
     batch_size = 5
 
@@ -263,6 +284,7 @@ CASES = {
     "a tuner in each attempt": (["0.2", "validating 1"], {"tunes": tunes_the_size, "module": Sized}),
     "finders": (["0.2", "1.4"], {"others": finders, "module": Sized}),
     "a layer with state": (["0.2", "validating 1"], {"module": Annealing}),
+    "layers that build objects": (["0.2", "1.3", "validating 1"], {"module": Lazy}),
     "a ckpt_path": (["1.2"], {"start": pretrained}),
     "a callback of one's own": (["1.0"], {"others": lambda: [Patient()]}),
 }  # fmt: skip
@@ -345,6 +367,15 @@ def scores_its_model(folder, name):
     assert (run.history[-1]["val_loss"], len(run.history)) == (pytest.approx(run.result), 3)
 
 
+def tells_of_a_flaw(folder, name):
+    class Unsavable(Net):
+        def setup(self, stage):
+            self.layers.append(Iterating())
+
+    fit(trial := FileTrial(folder), module=Unsavable)
+    assert "module.layers.3.noise" in trial.flaw
+
+
 def refuses_shards(folder, name):
     class Sharded(Net):
         def configure_model(self):
@@ -357,6 +388,7 @@ def refuses_shards(folder, name):
 
 CHECKS = dict.fromkeys(CASES, stops) | dict.fromkeys(SCORED, scores_its_model)
 CHECKS |= {"kills": kills, "earlier checkpoints": earlier_checkpoints, "shards": refuses_shards}
+CHECKS["a flaw"] = tells_of_a_flaw
 
 if __name__ == "__main__":
     import gc

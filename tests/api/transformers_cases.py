@@ -20,7 +20,7 @@ from transformers import (
 import dasktrain.transformers
 from dasktrain.errors import TrialError
 from dasktrain.transformers import TrialCallback
-from tests.api.attempts import Annealed, FileTrial, run_to_the_end
+from tests.api.attempts import Annealed, Building, FileTrial, Iterating, run_to_the_end
 from tests.fusion.zoo import Merging
 
 
@@ -57,6 +57,12 @@ def mixtral():
     return MixtralForSequenceClassification(config)
 
 
+def building():
+    model = bert()
+    model.dropout = Building()
+    return model
+
+
 def train(trial, signals=(), stops_early_at=None, build=bert, **settings):
     rows = [{"input_ids": x, "labels": int(x[0] > 10)} for x in torch.randint(2, 20, (16, 6))]
     model = build()
@@ -70,6 +76,7 @@ def train(trial, signals=(), stops_early_at=None, build=bert, **settings):
     )
     callbacks = [TrialCallback(trial), Signals(trial, signals, stops_early_at)]
     Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks).train()
+    assert trial.flaw is None
     return {name: value.tolist() for name, value in model.state_dict().items()}
 
 
@@ -80,6 +87,7 @@ CASES = {
     "max_steps": ([3, 7], {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 7}),
     "no evaluation": ([4, 6], {"logging_strategy": "epoch", "save_strategy": "no", "enable_jit_checkpoint": True}),
     "renamed weights": ([2], {"build": mixtral, "logging_strategy": "epoch", "num_train_epochs": 1}),
+    "layers that build objects": ([2, 5], {"build": building, "eval_strategy": "epoch"}),
     "saving the best": ([4, 6], {"eval_strategy": "steps", "eval_steps": 2, "stops_early_at": 6, **BEST}),
 }  # fmt: skip
 
@@ -160,6 +168,14 @@ def refuses_older_names(folder, name):
     assert run_to_the_end(upgraded, folder / "run").attempts == 2
 
 
+def tells_of_a_flaw(folder, name):
+    (model := Adapted()).layer.append(Iterating())
+    arguments = TrainingArguments(use_cpu=True, num_train_epochs=1)
+    rows, trial = [{"x": torch.ones(7), "labels": 0}], FileTrial(folder)
+    Trainer(model, arguments, train_dataset=rows, callbacks=[TrialCallback(trial)]).train()
+    assert "model.layer.3.noise" in trial.flaw
+
+
 def refuses_shards(folder, name):
     (trial := FileTrial(folder)).world_size = 2
     trainer = Trainer(Adapted(), TrainingArguments(use_cpu=True), callbacks=[TrialCallback(trial)])
@@ -172,7 +188,7 @@ CHECKS = (
     dict.fromkeys(CASES, stops)
     | dict.fromkeys(SCORED, scores_its_model)
     | dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled"], refuses_shards)
-    | {"older names": refuses_older_names}
+    | {"older names": refuses_older_names, "a flaw": tells_of_a_flaw}
 )
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ class LocalTrial(Trial):
     def _write(self):
         fill, self.waiting = self.waiting, None
         if fill and (position := fill(self.folder)):
-            self.committed, self.committed_step = position
+            self.committed, self.committed_step, self.flaw = position
 
     def run(self, function=entry.train):
         check_desc(self.desc, evaluate=function is entry.evaluate, objectives=self.objectives)

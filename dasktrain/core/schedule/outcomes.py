@@ -15,6 +15,7 @@ from dasktrain.core.schedule import faults
 from dasktrain.core.schedule.pool import AppendToLog, Notice, SlotPool
 from dasktrain.core.slots import Lease
 from dasktrain.core.state import events
+from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps import endings
 from dasktrain.protocol.attempt_types import Death, Outcome
@@ -33,6 +34,19 @@ def note_progress(pool: SlotPool, lease: Lease) -> None:
     """Note that a checkpoint or an end has arrived, which shows that the lease's slots work."""
     for slot in lease.gang.slots:
         pool.steps[lease.gang.step].breakdowns.pop(slot.node, None)
+
+
+def note_checkpoint(
+    pool: SlotPool, lease: Lease, trial: TrialState, checkpoint: Checkpoint, now: float
+) -> None:
+    """Record a checkpoint. One that would not resume exactly ends the step's pausing."""
+    name, decisions = lease.gang.step, pool.steps[lease.gang.step].decisions
+    note_progress(pool, lease)
+    flaw, earlier = checkpoint.position.flaw, trial.checkpoint
+    if flaw and not (earlier and earlier.position.flaw):
+        pool.instruct(AppendToLog(name, trial, f"dasktrain: it cannot resume, as {flaw}"))
+        decisions.end_pausing(flaw, now)
+    decisions.checkpoint(trial, checkpoint)
 
 
 def settle_group_failure(pool: SlotPool, lease: Lease, end: Outcome | Death, now: float) -> None:

@@ -25,7 +25,7 @@ def checkpoint_after(earlier: Checkpoint | None, event: CheckpointSaved) -> Chec
         checksums = {**_checksums_of(earlier), **event.changed}
         for name in event.removed:
             del checksums[name]
-    return Checkpoint(event.delivery, Position(event.epoch, event.step), checksums)
+    return Checkpoint(event.delivery, Position(event.epoch, event.step, event.flaw), checksums)
 
 
 def event_for(
@@ -38,6 +38,7 @@ def event_for(
         part=part,
         epoch=new.position.epoch,
         step=new.position.step,
+        flaw=new.position.flaw,
         delivery=new.name,
         changed={name: sha256 for name, sha256 in after.items() if before.get(name) != sha256},
         removed=sorted(before.keys() - after.keys()),

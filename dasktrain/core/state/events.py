@@ -154,7 +154,7 @@ class GpusSettled(Event):
 
 
 class PausingEnded(Event):
-    """The step has disabled `pause`, as its trials resume wrongly. Pause checkpoints go unused."""
+    """The step's trials resume wrongly. Any `pause` is disabled, and its checkpoints go unused."""
 
     message: str
 
@@ -261,6 +261,8 @@ class CheckpointSaved(TrialEvent):
     `None` in format 1, which has no checksums."""
     removed: list[str] = field(default_factory=list)
     """The files of the previous checkpoint that this one lacks."""
+    flaw: str | None = None
+    """Why the checkpoint would not resume exactly. The trial's next attempt does not get it."""
 
 
 class AttemptLost(TrialEvent):

@@ -245,7 +245,7 @@ class TrialState:
     @property
     def can_resume(self) -> bool:
         """Whether a checkpoint holds progress. The trainer's epoch-0 checkpoint does not."""
-        if self.checkpoint is None:
+        if self.checkpoint is None or self.checkpoint.position.flaw:
             return False
         return any(self.checkpoint.position) or not self.work.checkpoint_files
 
@@ -266,7 +266,9 @@ class TrialState:
                 self.attempts[-1].progress = event
             case events.CheckpointSaved():
                 old, new = self.checkpoint, checkpoint_after(self.checkpoint, event)
-                if old is None or (old.position, old.checksums) != (new.position, new.checksums):
+                if not event.flaw and (
+                    old is None or (old.position, old.checksums) != (new.position, new.checksums)
+                ):
                     self.lost_nodes = 0
                 self.checkpoint = new
                 self.delivery, self.upload_is_beside = event.delivery, False
@@ -353,6 +355,8 @@ class TrialState:
                 event.time, event.host, event.devices, event.slot, other_slots=event.other_slots
             )
         )
+        if self.checkpoint and self.checkpoint.position.flaw:
+            self.checkpoint = None
         saved = self.checkpoint
         self.environments = self.environments if saved else ()
         if saved is None or self.work.rewinds_history:

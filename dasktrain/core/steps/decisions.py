@@ -262,9 +262,9 @@ class StepDecisions:
 
     def end_pausing(self, why: str, now: float) -> None:
         """Disable `pause` and continue as plain ASHA. Promoted trials restart from epoch 0."""
-        if self._searcher and self.plan.step.pruner and not self.state.pausing_has_ended:
+        if not self.state.pausing_has_ended:
             self._emit(events.PausingEnded(message=why))
-            self._searcher = self._new_searcher()
+            self._searcher = self._searcher and self._new_searcher()
             self._promote_due(now)
 
     def lose(

@@ -23,25 +23,17 @@ _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
 _IN_PLACE = "in place"
 _BUFFER = "buffer "
-_MODULE_NAMES = frozenset(vars(torch.nn.Module()))
+MODULE_NAMES = frozenset(vars(torch.nn.Module()))
 
 
 class Attributes:
-    """Tracks the attributes of `owners`, and of a model's `layers`, both by name.
+    """Tracks the attributes of `owners`, such as callbacks and a model's layers, by name.
 
     Create it as training begins, before any restore.
     """
 
-    def __init__(
-        self,
-        owners: Mapping[str, object],
-        layers: Mapping[str, torch.nn.Module],
-        left_out: Iterable[str] = (),
-    ) -> None:
-        self._owners: dict[str, Any] = {**owners, **layers}
-        self._layers, self._left_out = layers, {*_MODULE_NAMES, *left_out}
-        parts = {id(part): part for layer in layers.values() for part in layer.modules()}
-        self._objects = {key: _objects_of(part) for key, part in parts.items()}
+    def __init__(self, owners: Mapping[str, Any], left_out: Iterable[str] = ()) -> None:
+        self._owners, self._left_out = owners, {*MODULE_NAMES, *left_out}
         self._at_first = self._data()
         self._marks = {key: _mark(value) for key, value in self._at_first.items()}
 
@@ -63,10 +55,6 @@ class Attributes:
 
     def state_dict(self) -> dict[Any, Any]:
         changed = self.note_changes()
-        # A layer that builds an object or a hook on first use notes that in an attribute. With
-        # only the note restored, it would never build them again.
-        lazy = {key for key in {key for key, _ in changed} if self._has_built_objects(key)}
-        changed = {(key, name): value for (key, name), value in changed.items() if key not in lazy}
         kept = [key for key, value in changed.items() if self._at_first.get(key, changed) is value]
         return changed | {_IN_PLACE: kept}
 
@@ -83,28 +71,13 @@ class Attributes:
             else:
                 vars(owner)[name] = restored
 
-    def _has_built_objects(self, key: str) -> bool:
-        parts = self._layers[key].modules() if key in self._layers else ()
-        return any(self._objects.get(id(x), {}).keys() != _objects_of(x).keys() for x in parts)
-
     def _data(self) -> dict[tuple[str, str], Any]:
         return {
             (key, name): value
             for key, owner in self._owners.items()
             for name, value in _held(owner).items()
-            if name not in self._left_out and _is_data(value)
+            if name not in self._left_out and is_data(value)
         }
-
-
-def _objects_of(layer: torch.nn.Module) -> dict[int, object]:
-    """A layer's hooks, and its attributes that are not plain data, by identity."""
-    found: list[object] = []
-    for name, value in vars(layer).items():
-        if name.endswith("_hooks") and isinstance(value, dict):
-            found += value.values()
-        elif name not in _MODULE_NAMES and not _is_data(value):
-            found.append(value)
-    return {id(each): each for each in found}
 
 
 def _held(owner: Any) -> dict[str, Any]:
@@ -142,13 +115,13 @@ def _mark(value: Any) -> object:
     return repr(value)
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     """Whether `value` is plain data, which a copy can replace, unlike a parameter or a module."""
     if type(value) in _MAPPINGS:
         is_picklable = getattr(value, "default_factory", None) in (None, int, float, list, dict)
-        return is_picklable and all(map(_is_data, value.items()))
+        return is_picklable and all(map(is_data, value.items()))
     if type(value) in _SEQUENCES:
-        return all(map(_is_data, value))
+        return all(map(is_data, value))
     if isinstance(value, np.ndarray | np.generic):
         return not value.dtype.hasobject
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

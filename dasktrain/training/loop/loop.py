@@ -288,9 +288,9 @@ class Loop:
                 self._setup.log(f"no checkpoint is taken inside an epoch, as {obstacle}")
             self._has_met_obstacle = True
             return False
-        own_states = state.gather_own_states()
+        own_states, flaw = state.gather_own_states()
         if self._sink:
-            self._saved_at = self._position
+            self._saved_at = self._position._replace(flaw=flaw)
             self._saver.commit(
                 self._saved_at, lambda: {**self._small_files(), CHECKPOINT: state.copy(own_states)}
             )
@@ -303,7 +303,7 @@ class Loop:
     def _finish(self) -> dict[str, float]:
         setup, state, training = self._setup, self._state, self._training
         keeps_checkpoints = self._job.trainer.keep_checkpoints
-        own_states = state.gather_own_states()
+        own_states, _ = state.gather_own_states()
         self._saver.wait()
         if self._sink and keeps_checkpoints:
             self._saver.write_last({CHECKPOINT: state.copy(own_states, is_finished=True)})

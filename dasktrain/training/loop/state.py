@@ -21,6 +21,7 @@ from dasktrain.seeds import (
 )
 from dasktrain.training.callbacks import Callbacks, ExitHooks, Training
 from dasktrain.training.checkpoint.attributes import Attributes
+from dasktrain.training.checkpoint.built_objects import BuiltObjects
 from dasktrain.training.checkpoint.files import Frozen, Row, SavedState, freeze, thaw
 from dasktrain.training.forward import Forward
 from dasktrain.training.loop.stage import Stage
@@ -78,7 +79,10 @@ class State:
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
         self._frozen_parts = FrozenParts(setup.model)
-        self._attributes = Attributes({}, dict(setup.model.named_modules()))
+        layers = dict(setup.model.named_modules())
+        callbacks = {f"callback {name}": each for name, each in self.callbacks.by_name.items()}
+        self._attributes = Attributes(layers)
+        self._objects = BuiltObjects(layers, callbacks | {"the training": self.training})
         if saved:
             self._restore(saved)
 
@@ -151,16 +155,22 @@ class State:
                 f"run it again with --redo {self._setup.job.assignment.info.step_name}: {error}"
             ) from None
 
-    def gather_own_states(self) -> list[Frozen]:
-        """Each rank's own state, such as its RNGs and data position. All ranks must call this."""
+    def gather_own_states(self) -> tuple[list[Frozen], str | None]:
+        """Each rank's own state, such as its RNGs and data position, and any `Position.flaw`.
+
+        All ranks must call this.
+        """
         training, replica = self.training, self._setup.replica
+        objects, flaw = self._objects.state()
         own = {
+            "objects": objects,
             "stepper": self.stepper.state_dict(),
             "generators": generator_states(replica.device),
             "stopping": training.stopping,
             "loss": training.loss,
         }
-        return replica.gather(freeze(own))
+        states, flaws = zip(*replica.gather((freeze(own), flaw)), strict=True)
+        return list(states), next(filter(None, flaws), None)
 
     def copy(self, own_states: list[Frozen], *, is_finished: bool = False) -> SavedState:
         training, model = self.training, self._setup.model
@@ -226,6 +236,7 @@ class State:
             shared, own = thaw(saved.state["shared"], device), self._own_state(saved.state["own"])
         else:
             shared, own = saved.state, _own_state_of_format_1(saved)
+        self._objects.restore(own.get("objects"), device)
         training.step, training.metrics = shared["step"], shared.get("metrics", {})
         training.stopping, training.loss = own["stopping"], own["loss"]
         self.totals = Totals(**shared["progress"])
