@@ -96,7 +96,7 @@ class Progress:
 
 
 def _one_line(step: StepProgress) -> str:
-    parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
+    parts = [count_done(step, "trials"), f"{len(step.running)} running"]
     if len(step.running) == 1:
         parts[1] += f" ({how_far(step.running[0][0], None, step.plan.step.progress)})"
     parts += [f"{step.paused} paused" if step.paused else ""]

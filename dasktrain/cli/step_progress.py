@@ -20,6 +20,8 @@ class StepProgress:
     plan: StepPlan
     status: str
     ended: int = 0
+    started: int | None = None
+    """While a search that pauses is running, since few of its trials end before it does."""
     paused: int = 0
     failed: int = 0
     total: int | None = None
@@ -85,6 +87,7 @@ class ProgressMeter:
             plan=plan,
             status=step.status,
             ended=len(self._ended),
+            started=_started(step) if plan.rungs.pause and step.status == "running" else None,
             paused=len(step.paused),
             failed=self._failed,
             total=total,
@@ -142,6 +145,11 @@ class ProgressMeter:
             return min(reported.step / reported.steps, 0.99)
         epochs = self._epochs[trial] or self._most_epochs
         return min(trial.epoch / epochs, 0.99) if epochs else 0.0
+
+
+def _started(step: StepState) -> int:
+    unended = step.in_progress.values()
+    return len(step.trials) - sum(not any(x.attempts for x in each.trainings) for each in unended)
 
 
 def _any_trial_is_running(run: RunState) -> bool:

@@ -69,8 +69,13 @@ def how_far(trial: TrialState, epochs: int | None, counter: str | None = None) -
     return ", ".join(filter(None, parts))
 
 
-def count_done(progress: StepProgress) -> str:
-    return f"{progress.ended}" + ("" if progress.total is None else f"/{progress.total}")
+def count_done(progress: StepProgress, noun: str = "", ended: str = "") -> str:
+    """How many trials have ended, or in a pausing search how many have started."""
+    count, verb = (
+        (progress.ended, ended) if progress.started is None else (progress.started, "started")
+    )
+    total = "" if progress.total is None else f"/{progress.total}"
+    return " ".join(filter(None, (f"{count}{total}", noun, verb)))
 
 
 def scores_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> str:
@@ -179,7 +184,9 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     )
     if status == "running":
         progress = ProgressMeter(name).read(describer.run, time.time())
-        yield f"  {count_done(progress)} trials have ended, {time_left(progress)}".rstrip(", ")
+        yield f"  {count_done(progress, 'trials have', 'ended')}, {time_left(progress)}".rstrip(
+            ", "
+        )
         yield from (f"  {line}" for line in running_trials(progress, _SHOWN_RUNNING))
     kept = describer.run.kept(name)
     if kept and status == "running":

@@ -67,6 +67,17 @@ class Story:
         self.end(number, 10 * number + 10, *outcome)
 
 
+def test_a_pausing_search_counts_the_trials_that_have_started():
+    story = Story(SEARCH | {"trials": 6, "pruner": {"type": "asha", "pause": True}})
+    for number in range(3):
+        story.start(number, number)
+        story.apply(events.TrialPaused(number=number, time=number + 1))
+    story.apply(events.TurnGiven(number=0, until=3))
+    story.apply(events.TrialPlanned(number=3, identity="", origin="", hps={}, desc={}))
+    reading = ProgressMeter("step").read(story.run, 5)
+    assert summary.count_done(reading, "trials") == "3/6 trials started"
+
+
 def test_the_best_is_a_finished_trial_with_a_finite_score():
     story = Story(SEARCH | {"trials": 10})
     for number, outcome in enumerate([[0.5], [float("inf")], [0.9, "pruned"], [0.7], [1, "error"]]):
