@@ -74,6 +74,7 @@ class FileTrial(Trial):
 
     rank, world_size, smoke, is_at_its_rung = 0, 1, False, False
     assignment = SimpleNamespace(score="last", progress=None)
+    flaw = None
     folder = None  # the abstract property becomes an attribute
 
     def __init__(self, folder):
@@ -153,5 +154,6 @@ def _attempt(function, folder, settings):
         result = function(trial, **settings)
     except Stopped:
         sys.exit(_STOPPED)
+    assert trial.flaw is None
     assert not trial.has_seen_stop, "a trial that has seen the request must not return"
     trial._write("result", (result, trial.history))

@@ -160,9 +160,6 @@ class Lazy(Net):
         if index == 3:
             self.handle.remove()
 
-    def on_train_end(self):
-        assert self.trial.flaw is None
-
 
 class Sized(Net):
     batch_size = 5

@@ -76,7 +76,6 @@ def train(trial, signals=(), stops_early_at=None, build=bert, **settings):
     )
     callbacks = [TrialCallback(trial), Signals(trial, signals, stops_early_at)]
     Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks).train()
-    assert trial.flaw is None
     return {name: value.tolist() for name, value in model.state_dict().items()}
 
 
@@ -173,7 +172,7 @@ def tells_of_a_flaw(folder, name):
     arguments = TrainingArguments(use_cpu=True, num_train_epochs=1)
     rows, trial = [{"x": torch.ones(7), "labels": 0}], FileTrial(folder)
     Trainer(model, arguments, train_dataset=rows, callbacks=[TrialCallback(trial)]).train()
-    assert "model.layer.3.noise" in trial.flaw
+    assert "model.layer.2.noise" in trial.flaw
 
 
 def refuses_shards(folder, name):

@@ -41,7 +41,7 @@ class LocalTrial(Trial):
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None
         self.committed_step, self.progress = 0, []
-        self.weights = self.performance = None
+        self.weights = self.performance = self.flaw = None
         vars(self).update(more)
         self.folder.mkdir()
 
