@@ -41,7 +41,7 @@ class LocalTrial(Trial):
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None
         self.committed_step, self.progress = 0, []
-        self.weights = self.performance = None
+        self.weights = self.performance = self.flaw = None
         vars(self).update(more)
         self.folder.mkdir()
 
@@ -125,7 +125,7 @@ class LocalTrial(Trial):
     def _write(self):
         fill, self.waiting = self.waiting, None
         if fill and (position := fill(self.folder)):
-            self.committed, self.committed_step = position
+            self.committed, self.committed_step, self.flaw = position
 
     def run(self, function=entry.train):
         check_desc(self.desc, evaluate=function is entry.evaluate, objectives=self.objectives)
