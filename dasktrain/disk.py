@@ -313,13 +313,19 @@ def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
 
 def bytes_in(folder: Path) -> int:
     """The space that removing `folder` would free. Files with other hard links do not count."""
-    total = 0
+    return sum(each.st_blocks * 512 for each in _statuses(folder) if each.st_nlink == 1)
+
+
+def usage(folder: Path) -> int:
+    """The space that the files in `folder` take. As with `du`, hard links count once."""
+    return sum({each.st_ino: each.st_blocks * 512 for each in _statuses(folder)}.values())
+
+
+def _statuses(folder: Path) -> Iterator[os.stat_result]:
     for parent, names in _folders(os.fspath(folder)):
         for name in names:
             with contextlib.suppress(OSError):  # the file has just been removed
-                status = os.lstat(os.path.join(parent, name))
-                total += status.st_blocks * 512 if status.st_nlink == 1 else 0
-    return total
+                yield os.lstat(os.path.join(parent, name))
 
 
 def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_result]]:

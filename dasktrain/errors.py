@@ -57,10 +57,10 @@ class Interrupted(DasktrainError):
 
     def __init__(self, by: str, exit_status: int) -> None:
         super().__init__(by, exit_status)
-        self.exit_status = exit_status
+        self.by, self.exit_status = by, exit_status
 
     def __str__(self) -> str:
-        return f"stopped by {self.args[0]}"
+        return f"stopped by {self.by}"
 
 
 class EarlyEnd(BaseException):

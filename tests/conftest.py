@@ -20,6 +20,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.system)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_registry(tmp_path_factory):
+    """Keeps the runs that no `Project` starts out of the user's `ls --all` too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def tmp_path(tmp_path_factory):
     """A short temporary folder. The path of pytest's own is too long for a Unix socket in it."""

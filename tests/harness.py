@@ -104,6 +104,7 @@ class Project:
             **os.environ,
             _MARK: secrets.token_hex(8),
             "TMPDIR": str(base / "tmp"),
+            "XDG_STATE_HOME": str(base / "state"),
             "CUDA_VISIBLE_DEVICES": "",
         }
         self._commands = []

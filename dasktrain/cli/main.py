@@ -11,19 +11,35 @@ import signal
 import sys
 from collections.abc import Callable
 
+_GC_THRESHOLD = 50_000
+"""At the usual 700, the garbage collector keeps scanning imports and the run's state."""
+
 
 def main() -> None:
-    gc.set_threshold(50_000)  # at the usual 700, it keeps scanning imports and the run's state
+    gc.set_threshold(_GC_THRESHOLD)
     _interruptible(_command)
+
+
+def detached_main() -> None:
+    """Entry point for the master that `--detach` starts."""
+    from dasktrain.cli.detached import serve
+
+    gc.set_threshold(_GC_THRESHOLD)
+    _interruptible(lambda: _reporting_errors(serve))
 
 
 def _command() -> None:
     from dasktrain.cli.commands import app
+
+    _reporting_errors(lambda: app(prog_name="dasktrain"))
+
+
+def _reporting_errors(command: Callable[[], None]) -> None:
     from dasktrain.cli.terminal import write_line
     from dasktrain.errors import DasktrainError, Interrupted
 
     try:
-        app(prog_name="dasktrain")
+        command()
     except Interrupted as stopped:
         write_line(f"{stopped}; the same command continues", sys.stderr)
         sys.exit(stopped.exit_status)

@@ -8,19 +8,23 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
+from rich.filesize import decimal
+
+from dasktrain import disk
 from dasktrain.cli.progress import Progress
 from dasktrain.cli.summary import aligned, pairs, print_summary
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
 from dasktrain.results.finding import run_folders
 from dasktrain.results.run import describe
+from dasktrain.store import registry
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer, to_json
 
 _POLL_SECONDS = 0.25
-_HEADINGS = ("RUN", "STATUS", "STARTED", "STEPS", "TRIALS", "BEST")
+_HEADINGS = ("STATUS", "STARTED", "STEPS", "TRIALS", "BEST")
 
 
 def print_status(path: Path, *, as_json: bool, watch: bool) -> None:
@@ -58,20 +62,30 @@ def poll_run(folder: RunFolder) -> Iterator[Describer]:
 
 
 def list_runs(folder: Path) -> None:
-    rows = list(map(_row, run_folders(folder)))
+    rows = [(os.path.relpath(run.root), *_cells(run)) for run in run_folders(folder)]
     if not rows:
         write_line(f"There are no runs in {folder.resolve()}")
         return
-    for line in aligned([_HEADINGS, *rows]):
+    for line in aligned([("RUN", *_HEADINGS), *rows]):
         write_line(line, is_result=True)
 
 
-def _row(folder: RunFolder) -> tuple[str, str, str, str, str, str]:
-    path = os.path.relpath(folder.root)
+def list_all_runs() -> None:
+    known = (entry.folder for entry in registry.entries() if not registry.forget_if_gone(entry))
+    runs = [run for run in known if os.path.exists(run.reports)]
+    rows = [(str(run.root), decimal(disk.usage(run.root)), *_cells(run)) for run in runs]
+    if not rows:
+        write_line("You have no runs on this machine")
+        return
+    for line in aligned([("RUN", "SIZE", *_HEADINGS), *rows]):
+        write_line(line, is_result=True)
+
+
+def _cells(folder: RunFolder) -> tuple[str, str, str, str, str]:
     try:
         describer = describe(RunReader(folder))
-    except InputError as error:
-        return path, "unreadable", "", "", "", str(error)
+    except (InputError, OSError) as error:
+        return "unreadable", "", "", "", str(error)
     run, plans = describer.run, describer.run.inputs.plans
     best = ""
     for name, plan in plans.items():
@@ -80,8 +94,7 @@ def _row(folder: RunFolder) -> tuple[str, str, str, str, str, str]:
             mark = run.outdated(trial)
             best = f"{name}: {pairs(scores)}" + (f" ({mark})" if mark else "")
     return (
-        path,
-        describer.status,
+        "crashed" if describer.has_crashed else describer.status,
         f"{datetime.fromtimestamp(run.start_time or 0):%Y-%m-%d %H:%M}",
         f"{sum(map(run.is_finished, plans))}/{len(plans)}",
         str(sum(len(run.steps[name].trials) for name in plans)),

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, RunFailed
+from dasktrain.results.run import describe
 from dasktrain.spec.checks.credentials import refuse_credential_in
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import Holder, live_master
-from dasktrain.store.requests import Answer, Request, RequestFile
+from dasktrain.store.reading import RunReader
+from dasktrain.store.requests import Answer, Request, RequestFile, mark_stopped
 
 _TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -18,9 +20,18 @@ _POLL_SECONDS = 0.05
 
 def stop_run(path: Path) -> None:
     folder = RunFolder.find(path)
-    holder = live_master(folder)
+    has_crashed = not live_master(folder) and describe(RunReader(folder)).has_crashed
+    try:
+        if has_crashed or live_master(folder):
+            mark_stopped(folder)
+    except OSError as error:
+        if has_crashed:  # a live master leaves the mark too
+            raise RunFailed(f"{folder.stop_mark} cannot be written: {error.strerror}") from None
+    holder = live_master(folder)  # after the mark, which a `resume --crashed` may have missed
     if holder is None:
-        write_line(f"{folder.root} has no master; there is nothing to stop")
+        crashed = "had crashed, and now stays stopped"
+        how = crashed if has_crashed else "has no master; there is nothing to stop"
+        write_line(f"{folder.root} {how}")
         return
     answer = _ask(folder, holder, Request("stop"), advice="send it SIGTERM")
     deadline = time.monotonic() + _TIMEOUT_SECONDS + (answer.seconds if answer else 0)

@@ -127,7 +127,10 @@ def print_summary(describer: Describer) -> None:
 def summary(describer: Describer) -> Iterator[str]:
     run = describer.run
     died = " (its master is gone)" if describer.status != run.status else ""
-    yield f"{run.inputs.pipeline.name}: {describer.status}{died}"
+    status = describer.status
+    if describer.has_crashed:
+        status, died = "crashed", died or f" ({run.message})"
+    yield f"{run.inputs.pipeline.name}: {status}{died}"
     for name in run.inputs.plans:
         yield from _step_lines(describer, name)
     yield from _node_lines(describer)

@@ -35,11 +35,12 @@ from dasktrain.spec.load.overrides import what_was_set
 from dasktrain.spec.planning.auto import describe_settled
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.track import require_mlflow
-from dasktrain.store import uploads
+from dasktrain.store import registry, uploads
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
 from dasktrain.store.reading import RunReader
+from dasktrain.views.records import Describer
 from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runners, claim_file_descriptors
@@ -135,6 +136,8 @@ class _Launch:
             reader.refresh()  # a damaged or foreign folder is refused before it is locked
             lock = _locked(folder, stack)
         run = reader.refresh()
+        if self._request.if_crashed and not (run and Describer(folder, run, False).has_crashed):
+            raise InputError(f"{folder.root} has not crashed")
         if candidate:
             candidate = candidate.as_settled_in(run) if run else candidate
             known = run.inputs.stored.files if run else {}
@@ -188,6 +191,9 @@ class _Launch:
         journal = _store(reader, run, candidate, change)
         recorder = self._recorder = Recorder(reader, journal, lock, self._observer.say)
         stack.callback(recorder.close)
+        if not self._request.if_crashed and folder.stop_mark.exists():
+            folder.stop_mark.unlink()
+            disk.sync(folder.root)
         if (accepted := drift.event_for(recorder.run)) is not None:
             recorder.record(accepted)
         self._announce(recorder, before, drift)
@@ -199,6 +205,8 @@ class _Launch:
         for warning in findings.warnings:
             recorder.say_once(warning)
         _warn_of_unshared_credentials(recorder, options)
+        if not inputs.stored.smoke:
+            _register(recorder, is_detached=self._request.detach is not None)
         config = MasterConfig(
             options=options,
             offer=offer,
@@ -208,6 +216,7 @@ class _Launch:
             scratch=self._scratch,
             runners=self._runners,
             observer=self._observer,
+            detach=self._request.detach,
         )
         try:
             self._master = Master(recorder, config)
@@ -258,6 +267,17 @@ class _Launch:
                     f"Note: {', '.join(changed[:3])}. What is kept of {', '.join(kept)} was made "
                     "before that, and later steps load its weights with the code as it is now"
                 )
+
+
+def _register(recorder: Recorder, *, is_detached: bool) -> None:
+    try:
+        secrets = recorder.run.inputs.pipeline.secrets
+        registry.register(recorder.folder, registry.Startup.here(secrets) if is_detached else None)
+    except OSError as error:
+        (recorder.say if is_detached else recorder.log)(
+            f"Note: `ls --all` and `resume --crashed` will not find this run ({error}); "
+            "set XDG_STATE_HOME to a folder that you can write"
+        )
 
 
 def _warn_of_unshared_credentials(recorder: Recorder, options: Options) -> None:

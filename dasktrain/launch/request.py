@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
 from dasktrain.spec.document import Document
 from dasktrain.worker.devices import parse_ids
+
+if TYPE_CHECKING:
+    from dasktrain.master.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Request:
     options: Options = field(default_factory=Options)
     flags: UpdateFlags = field(default_factory=UpdateFlags)
     smoke: bool = False
+    detach: Callable[[Recorder], None] | None = None
+    """Under `--detach`: leaves the terminal, once the master has started."""
+    if_crashed: bool = False
+    """Whether to refuse a run that has not crashed, as it may just have been stopped."""
     security: bytes | None = field(default=None, repr=False)
     """The pickled TLS settings of the user's Dask client. The run does not store them."""
 

@@ -156,6 +156,7 @@ class Assigner:
         self, folder: Path, names: list[str], recorded: Iterable[tuple[str, str]]
     ) -> tuple[FileRef, ...]:
         """Offer a parent's files to nodes, after checking its models against `recorded` hashes."""
+        names = [name for name in names if name != CHECKPOINT]  # `clean` may remove it at any time
         try:
             files = self._file_server.offer(folder, names)
         except FileNotFoundError as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from dasktrain.core.state.run_state import RunState
+from dasktrain.master.recorder import Recorder
 from dasktrain.nodes.options import Options
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.protocol.node_messages import Offer
@@ -42,3 +44,5 @@ class MasterConfig:
     scratch: Scratch
     runners: Runners
     observer: Observer
+    detach: Callable[[Recorder], None] | None
+    """Under `--detach`: leaves the terminal, once the master has started."""

@@ -55,7 +55,7 @@ class Recorder:
         self._clock_offset = time.time() - time.monotonic()
         self._tell = tell
         secrets = {name: os.environ.get(name, "") for name in self.run.inputs.pipeline.secrets}
-        self._mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
+        self.mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
         """Hides secrets in the master's own messages, such as a sampler's error."""
         self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
@@ -78,7 +78,7 @@ class Recorder:
             self.fail(error)
 
     def say(self, text: str) -> None:
-        self._tell(self._mask.text(text))
+        self._tell(self.mask.text(text))
         self.log(text)
 
     def say_once(self, text: str) -> None:
@@ -91,7 +91,7 @@ class Recorder:
             return
         stamp = datetime.now().astimezone().isoformat(timespec="seconds")
         try:
-            self._log.write(f"{stamp} {self._mask.text(text)}\n".encode(errors="backslashreplace"))
+            self._log.write(f"{stamp} {self.mask.text(text)}\n".encode(errors="backslashreplace"))
         except OSError as error:
             self._loop.call_soon_threadsafe(self.fail, error)
 
@@ -151,7 +151,7 @@ class Recorder:
 
     def _masked(self, event: Any) -> events.Event:
         if message := getattr(event, "message", None):
-            event = dataclasses.replace(event, message=self._mask.text(message))
+            event = dataclasses.replace(event, message=self.mask.text(message))
         return cast("events.Event", event)
 
     def _archive(self, step: str, revision: int) -> None:

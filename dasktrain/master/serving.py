@@ -51,7 +51,7 @@ from dasktrain.protocol.slot_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
-from dasktrain.store.requests import Answer, Request, take_requests
+from dasktrain.store.requests import Answer, Request, mark_stopped, take_requests
 from dasktrain.worker.node import Node
 from dasktrain.worker.service import NodeContext
 
@@ -97,11 +97,15 @@ class Master:
                 host=socket.gethostname(),
                 home=recorder.folder.root.stat().st_ino,
                 options=asdict(self._recorded_options),
+                detached=config.detach is not None,
             )
             recorder.record(started)
             if isinstance(cluster, OwnCluster):
                 self._announce(cluster)
             try:
+                if config.detach:
+                    await recorder.synced()
+                    config.detach(recorder)
                 steps = self._begin(cluster)
                 running = self._start(steps.run())
                 recorder.failure.add_done_callback(lambda _: running.cancel())
@@ -119,6 +123,9 @@ class Master:
 
     def stop(self, why: Interrupted, *, hurry_if_stopping: bool = False) -> None:
         """End the run, once its trials have had their `grace` to save."""
+        if not self._is_unasked(why):
+            with contextlib.suppress(OSError):  # a full disk must not prevent the stop
+                mark_stopped(self._recorder.folder)
         grace, dispatcher = self._run.inputs.pipeline.grace, self._dispatcher
         is_stopping = dispatcher and dispatcher.is_winding_down
         if is_stopping and not hurry_if_stopping:
@@ -129,6 +136,10 @@ class Master:
         dispatcher.is_winding_down = True
         self._nodes.ask_to_save()
         self._start(self._fail_once_saved(why, dispatcher, grace))
+
+    def _is_unasked(self, why: BaseException | None) -> bool:
+        """Whether a detached master got SIGTERM, which it takes for the machine's shutdown."""
+        return bool(self._config.detach) and isinstance(why, Interrupted) and why.by == "SIGTERM"
 
     async def _fail_once_saved(
         self, why: Interrupted, dispatcher: Dispatcher, grace: float
@@ -289,7 +300,8 @@ class Master:
         # On a full disk, recording the end fails too. The first error is the one to report.
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             steps.abandon(str(message))
-            recorder.record(events.RunEnded(time=recorder.now(), status=status, message=message))
+            ended = events.RunEnded(time=recorder.now(), status=status, message=message)
+            recorder.record(replace(ended, unasked=self._is_unasked(problem)))
             NodeList(broken_gpus=dispatcher.describe_broken_gpus()).write(recorder.folder)
             await recorder.synced()
             await self._viewer.finish()

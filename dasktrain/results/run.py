@@ -207,6 +207,8 @@ class Run(Mapping[str, StepResult]):
         self.name: str = describer.run.inputs.pipeline.name
         self.folder: Path = describer.folder.root
         self.status: str = describer.status
+        self.crashed: bool = describer.has_crashed
+        """Whether the run is `stopped` though nobody asked for that, as after a reboot."""
         self.message: str | None = describer.run.message
         self.commit: str | None = describer.run.inputs.stored.commit
         """The project's git commit, when the pipeline was last stored."""

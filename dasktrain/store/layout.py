@@ -48,6 +48,7 @@ class RunFolder:
     track_lock = _Under(".track.lock")
     master_note = _Under(".master.json")
     requests = _Under(".requests")
+    stop_mark = _Under(".stopped")
     node_list = _Under(".nodes.json")
     incoming = _Under(".incoming")
     pipeline = _Under("pipeline.yaml")

@@ -61,6 +61,15 @@ class RequestFile:
             path.unlink(missing_ok=True)
 
 
+def mark_stopped(folder: RunFolder) -> None:
+    """Record that the run is meant to stop, so that it has not crashed, however its master ends.
+
+    The mark is a file, since a master that hangs or is dead cannot write to its journal.
+    """
+    folder.stop_mark.touch()
+    disk.sync(folder.root)
+
+
 def take_requests(
     folder: RunFolder, say: Callable[[str], None], *, only_stop: bool
 ) -> Iterator[tuple[Request, RequestFile]]:

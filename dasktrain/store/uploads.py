@@ -108,7 +108,7 @@ class Upload:
             if os.path.lexists(failed) and not any(is_part_of(n, FAILED_ATTEMPT) for n in listed):
                 disk.remove(failed)
             for name, _ in list(walk(target, but=listed | {LOG})):
-                (target / name).unlink()
+                (target / name).unlink(missing_ok=True)  # `clean` may be at work too
             folder_layout.flatten(target)
             _move([name for name, _ in walk(self._files) if name in listed], self._files, target)
             folder_layout.restore(target, for_a_trial=False)

@@ -87,6 +87,12 @@ class Describer:
     def status(self) -> Status:
         return "stopped" if self.run.status == "running" and not self.alive else self.run.status
 
+    @property
+    def has_crashed(self) -> bool:
+        """Whether the run has stopped though nobody asked it to. Its `status` is `stopped`."""
+        is_cut_off = self.run.status == "running" or self.run.ended_unasked
+        return is_cut_off and self.status == "stopped" and not self.folder.stop_mark.exists()
+
     def step_status(self, name: str) -> Status:
         status = self.run.steps[name].status if self.run.is_current(name) else "unstarted"
         return "stopped" if status == "running" and not self.alive else status

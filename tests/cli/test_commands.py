@@ -14,14 +14,14 @@ from dasktrain.nodes.options import Options
 from tests.documents import page
 from tests.harness import DASKTRAIN
 
-_LAUNCH = "--cpus --gpu-ids --keep-results --redo --retry-failed --dashboard"
+_LAUNCH = "--cpus --gpu-ids --keep-results --redo --retry-failed --dashboard --detach"
 _NODES = "--listen --hosts --remote-command --scheduler"
 FLAGS = {
     "init": "",
     "check": "--set",
     "run": f"{_LAUNCH} --out --set --update --smoke",
     "master": f"{_LAUNCH} --out --set --update {_NODES}",
-    "resume": f"{_LAUNCH} --project {_NODES}",
+    "resume": f"{_LAUNCH} --project --crashed {_NODES}",
     "worker": "--cpus --gpu-ids --scratch --cache-size --wait --address",
     "stop": "",
     "set": "",
@@ -31,7 +31,8 @@ FLAGS = {
     "compare": "--html",
     "track": "--mlflow",
     "report": "",
-    "ls": "",
+    "ls": "--all",
+    "clean": "--yes",
     "schema": "",
 }
 

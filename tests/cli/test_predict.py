@@ -225,3 +225,11 @@ def test_a_copy_of_a_run_differs_in_nothing_but_its_folder(done, tmp_path, capsy
     for frames in ([run.dataframe() for run in runs], [run.history() for run in runs]):
         named = pd.concat(frames)[["run_name", "run_folder"]].drop_duplicates().values.tolist()
         assert named == [["zoo", str(done.out)], ["zoo", str(copy)]]
+
+
+def test_a_cleaned_run_predicts_the_same(done, tmp_path):
+    run, rows = shutil.copytree(done.out, tmp_path / "run"), done.folder / "t.csv"
+    done.cli("predict", run, rows, "--step", NAME, "-o", tmp_path / "before.csv")
+    assert "best.zip" in done.cli("clean", run, "--yes")
+    done.cli("predict", run, rows, "--step", NAME, "-o", tmp_path / "after.csv")
+    assert (tmp_path / "after.csv").read_text() == (tmp_path / "before.csv").read_text()

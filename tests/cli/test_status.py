@@ -66,11 +66,11 @@ def test_followers_end_on_ctrl_c_and_when_the_master_dies(gated):
     interrupted.signal(signal.SIGINT)
     assert "Traceback" not in interrupted.ends(130)
     master.kill()
-    assert "gated: stopped (its master is gone)" in watch.ends()
+    assert "gated: crashed (its master is gone)" in watch.ends()
     assert follow.ends().endswith("the master is gone; `dasktrain resume` continues\n")
     records = json.loads(gated.cli("status", gated.out, "--json"))["search"]
     assert [record["status"] for record in records] == ["finished", "error", "stopped"]
-    assert " stopped " in gated.cli("ls", gated.out)
+    assert " crashed " in gated.cli("ls", gated.out)
 
 
 def test_text_stays_text_in_status_and_logs(project, ended_run):

@@ -41,11 +41,31 @@ def logs(
     print_logs(run_folder, step, number, follow=follow)
 
 
-def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> None:
+def ls(
+    folder: Annotated[Path | None, typer.Argument(metavar="FOLDER")] = None,
+    everywhere: Annotated[
+        bool, typer.Option("--all", help="List all your runs on this machine, with their sizes.")
+    ] = False,
+) -> None:
     """List the runs in a folder, and in its runs/."""
-    from dasktrain.cli.status import list_runs
+    from dasktrain.cli.status import list_all_runs, list_runs
 
-    list_runs(folder)
+    if not everywhere:
+        list_runs(folder or Path())
+    elif folder:
+        raise InputError("--all lists the runs of every folder; leave out FOLDER or --all")
+    else:
+        list_all_runs()
+
+
+def clean(
+    run_folder: RunArgument,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove the files.")] = False,
+) -> None:
+    """List the files that neither a resume nor a kept record needs, or remove them."""
+    from dasktrain.cli.clean import clean
+
+    clean(run_folder, yes=yes)
 
 
 def report(run_folder: RunArgument) -> None:

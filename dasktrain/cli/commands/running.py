@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from dasktrain.cli.commands.arguments import (
     StepArgument,
     TrialArgument,
 )
+from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
 
 Out = Annotated[
@@ -71,6 +73,9 @@ Redo = Annotated[
     list[str] | None,
     typer.Option("--redo", metavar="STEP", help="Rerun this step and the steps that depend on it."),
 ]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="After the checks, continue in the background.")
+]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Retry the failed trials.")]
 
 
@@ -85,6 +90,7 @@ def run(
     redo: Redo = None,
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
+    detach: Detach = False,
     smoke: Annotated[
         bool, typer.Option("--smoke", help="Try each step briefly, in a temporary folder.")
     ] = False,
@@ -108,6 +114,7 @@ def master(
     redo: Redo = None,
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
+    detach: Detach = False,
 ) -> None:
     """Run a pipeline on other nodes, or resume it.
 
@@ -118,7 +125,9 @@ def master(
 
 
 def resume(
-    out: RunArgument,
+    out: Annotated[
+        Path | None, typer.Argument(metavar="RUN", help="A run folder; none with --crashed.")
+    ] = None,
     project: Annotated[
         Path | None, typer.Option("--project", metavar="DIR", help="Where the project is now.")
     ] = None,
@@ -132,19 +141,40 @@ def resume(
     redo: Redo = None,
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
+    detach: Detach = False,
+    crashed: Annotated[
+        bool,
+        typer.Option(
+            "--crashed", help="Resume all your detached runs that crashed on this machine."
+        ),
+    ] = False,
 ) -> None:
     """Resume a run with its stored pipeline, code and options."""
-    _launch(**locals())
+    flags = dict(locals())
+    if flags.pop("crashed"):
+        from dasktrain.cli.crashed import resume_crashed
+
+        if any(v is not None and v is not False for k, v in flags.items() if k != "detach"):
+            raise InputError("--crashed resumes runs as they were; give no RUN and no other flag")
+        resume_crashed()
+    elif out is None:
+        raise InputError("name the run to resume, or give --crashed; `dasktrain ls` lists runs")
+    else:
+        _launch(**flags)
 
 
-def _launch(pipeline: str | None = None, overrides: list[str] | None = None, **flags: Any) -> None:
-    from dasktrain.cli.progress import Progress
-    from dasktrain.launch.launch import launch
-    from dasktrain.launch.loading import load
-    from dasktrain.launch.request import Request
+def _launch(*, detach: bool, **arguments: Any) -> None:
+    from dasktrain.cli import detached
 
-    source = None if pipeline is None else load(pipeline, overrides or [])
-    launch(Request.from_flags(source, **flags), Progress())
+    if not detach:
+        detached.launch_here(**arguments)
+        return
+    if arguments.get("smoke"):
+        raise InputError("a smoke test leaves no run to look at later; leave out --detach")
+    status, errors = detached.start(arguments, write_line)
+    if errors:
+        write_line(errors, sys.stderr)
+    raise typer.Exit(status)
 
 
 def worker(

@@ -100,12 +100,15 @@ class MasterStarted(Event):
     home: int
     """The run folder's inode, by which a later master can tell that it works in a copy."""
     options: dict[str, Any]
+    detached: bool = False
 
 
 class RunEnded(Event):
     time: float
     status: Status
     message: str | None
+    unasked: bool = False
+    """Whether SIGTERM stopped a detached master, as at a shutdown. That counts as a crash."""
 
 
 class JobSubmitted(Event):

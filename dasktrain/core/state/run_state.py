@@ -60,6 +60,8 @@ class RunState:
     message: str | None = None
     start_time: float | None = None
     end_time: float | None = None
+    ended_unasked: bool = False
+    """The `unasked` of the last `RunEnded`."""
     master: events.MasterStarted | None = None
     jobs: dict[str, events.JobSubmitted] = field(default_factory=dict)
     """The queue jobs that have not ended, by name. A copy of a run folder inherits none."""
@@ -170,6 +172,7 @@ class RunState:
                 self.master, self.status, self.message, self.end_time = event, "running", None, None
             case events.RunEnded():
                 self.status, self.message, self.end_time = event.status, event.message, event.time
+                self.ended_unasked = event.unasked
             case _:
                 raise AssertionError(f"{event} is not about a run")
 

@@ -79,6 +79,11 @@ def credential_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def may_be_secret(name: str, value: str, secrets: Collection[str]) -> bool:
+    """Whether an environment variable is one of `secrets`, holds one, or looks like one."""
+    return name in secrets or any(_found(value, (), name, _secret_values(secrets)))
+
+
 def refuse_credentials(document: Document, keys: Mapping[str, Any]) -> None:
     """Raise `InputError` if a pipeline's `keys` contain a credential or a secret's value."""
     names = keys.get("secrets")
