@@ -39,21 +39,23 @@ class Startup:
     umask: int
     variables: dict[str, str]
     """Only `_SETTINGS` and the paths of files or folders, as any other value might be a secret."""
+    withheld: list[str]
+    """The names of those that are secrets all the same, which the next master has to inherit."""
 
     @classmethod
     def here(cls, secrets: Collection[str]) -> Startup:
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if (_SETTINGS.fullmatch(name) or _is_path(value))
-            and not may_be_secret(name, value, secrets)
-        }
+        wanted = {k: v for k, v in os.environ.items() if _SETTINGS.fullmatch(k) or _is_path(v)}
+        withheld = [name for name, value in wanted.items() if may_be_secret(name, value, secrets)]
+        variables = {name: value for name, value in wanted.items() if name not in withheld}
         os.umask(umask := os.umask(0o077))
-        return cls(sys.executable, psutil.Process().cwd(), umask, variables)
+        return cls(sys.executable, psutil.Process().cwd(), umask, variables, withheld)
 
     def environment(self) -> dict[str, str]:
         """This process's environment, with the master's settings in place of its own."""
-        return {k: v for k, v in os.environ.items() if not _SETTINGS.fullmatch(k)} | self.variables
+        own = (
+            name for name in os.environ if name in self.withheld or not _SETTINGS.fullmatch(name)
+        )
+        return {name: os.environ[name] for name in own} | self.variables
 
 
 def _is_path(value: str) -> bool:
