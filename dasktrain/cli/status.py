@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from rich.filesize import decimal
-
 from dasktrain import disk
 from dasktrain.cli.progress import Progress
 from dasktrain.cli.summary import aligned, pairs, print_summary
@@ -71,6 +69,8 @@ def list_runs(folder: Path) -> None:
 
 
 def list_all_runs() -> None:
+    from rich.filesize import decimal
+
     known = (entry.folder for entry in registry.entries() if not registry.forget_if_gone(entry))
     runs = [run for run in known if os.path.exists(run.reports)]
     rows = [(str(run.root), decimal(disk.usage(run.root)), *_cells(run)) for run in runs]

@@ -127,7 +127,7 @@ def print_summary(describer: Describer) -> None:
 def summary(describer: Describer) -> Iterator[str]:
     run = describer.run
     died = " (its master is gone)" if describer.status != run.status else ""
-    status = describer.status
+    status: str = describer.status
     if describer.has_crashed:
         status, died = "crashed", died or f" ({run.message})"
     yield f"{run.inputs.pipeline.name}: {status}{died}"
