@@ -38,7 +38,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _RANK_SCRIPT = "from dasktrain.ranks import serve_rank; serve_rank()"
 _HAS_SAVED = "dasktrain/stop/saved"
 _NO_TIMEOUT = datetime.timedelta(days=1)
-"""The runner notices a dead rank, and the step's `timeout` ends a stuck one."""
+"""The runner notices a dead rank, and the step's `stall` or `timeout` ends a stuck one."""
 _TASK_VARIABLES = re.compile(
     r"""
     SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS_PER_NODE|TASK_PID|STEP.*|MPI_TYPE)

@@ -75,6 +75,8 @@ class ProgressMeter:
         own_estimates = [each.seconds_left for each in reported if each and each.seconds_left]
         if own_estimates and len(self._ended) + len(own_estimates) == total:
             left = max(own_estimates)  # only these trials remain, so use their own estimates
+        if any(trial.attempts[-1].silent_since for trial in self._epochs):
+            left = None  # the step waits for a trial that may hang
         if budget := plan.step.time_budget:
             fraction = max(fraction, spent / budget)
             left = min(budget - spent, budget if left is None else left)

@@ -57,14 +57,16 @@ def _left(seconds: float | None) -> str:
 def how_far(trial: TrialState, epochs: int | None, counter: str | None = None) -> str:
     """Describe a running trial's progress: its epoch and, if known, its step and time left."""
     epoch = f"{counter or 'epoch'} {trial.epoch}" + (f"/{epochs}" if epochs else "")
-    reported = trial.attempts[-1].progress
+    reported, since = trial.attempts[-1].progress, trial.attempts[-1].silent_since
+    silence = f"silent for {duration(time.time() - since)}" if since else ""
     if reported is None:
-        return f"step {trial.place}" if trial.work.reports_steps else epoch
+        place = f"step {trial.place}" if trial.work.reports_steps else epoch
+        return f"{place}, {silence}" if silence else place
     step = f"step {max(reported.step, trial.place) if trial.work.reports_steps else reported.step}"
     parts = [
         "" if trial.work.epochs is None else epoch,
         step + (f"/{reported.steps}" if reported.steps else ""),
-        _left(reported.seconds_left),
+        silence or _left(reported.seconds_left),
     ]
     return ", ".join(filter(None, parts))
 

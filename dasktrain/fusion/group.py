@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dasktrain import disk, stop_signal
+from dasktrain import disk, heartbeat, stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped
 from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import BlockRequest
@@ -232,4 +232,5 @@ def do_next(wanted: Sequence[list[BlockRequest]]) -> list[int]:
     while heads := [queue[0] for queue in waiting if queue]:
         step = max(heads, key=lambda request: request.step.rows).step
         step.run([queue.pop(0) for queue in waiting if queue and queue[0].step is step])
+        heartbeat.beat()
     return chosen

@@ -77,6 +77,7 @@ class Assigner:
             smoke=self._smoke,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
+            stall=plan.step.stall,
             processes=plan.step.processes,
             nodes=len(slot.gang.slots),
             node_rank=slot.gang.slots.index(slot),

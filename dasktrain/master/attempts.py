@@ -20,6 +20,7 @@ from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
 from dasktrain.master.provenance import take_libraries
+from dasktrain.master.silences import Silences
 from dasktrain.master.steps import StepRun, Steps
 from dasktrain.protocol.attempt_types import Assignment, Outcome
 from dasktrain.protocol.node_messages import Call
@@ -36,6 +37,7 @@ from dasktrain.protocol.slot_messages import (
     Imported,
     Lineup,
     Round,
+    Silence,
     Update,
 )
 
@@ -53,6 +55,7 @@ class Attempts:
         self._dispatching = steps.dispatching
         self._dispatcher, self._inbox = steps.dispatching.dispatcher, steps.dispatching.inbox
         self._other_nodes_may_come = not steps.provider.is_fixed
+        self._silences = Silences(self._recorder, self._dispatcher, steps.notifier)
 
     async def answer(self, call: Call[Any]) -> Any:
         pool, now = self._dispatcher, self._recorder.now
@@ -65,7 +68,11 @@ class Attempts:
                 return await self._round(call)
             case Begin():
                 return pool.begin(call.slot)
+            case Silence():
+                return self._silences.hear(call)
             case Gather() | Halt() | AwaitHalt():
+                if isinstance(call, Gather) and call.topic == "end":
+                    self._silences.note_end(call.token, call.node_rank)
                 return await self._dispatching.rendezvous(call)
             case GiveUp() | GpusFailed() | FileEdited() | Imported() if call.slot not in pool.slots:
                 return None

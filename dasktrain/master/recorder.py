@@ -55,14 +55,14 @@ class Recorder:
         self._clock_offset = time.time() - time.monotonic()
         self._tell = tell
         secrets = {name: os.environ.get(name, "") for name in self.run.inputs.pipeline.secrets}
-        self._mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
+        self.mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
         """Hides secrets in the master's own messages, such as a sampler's error."""
         self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._disk_error: BaseException | None = None
         self.folder.logs.mkdir(exist_ok=True)
-        self._log = self.folder.master_log.open("ab", buffering=0)
+        self.log_file = self.folder.master_log.open("ab", buffering=0)
         self._note_torn_end(journal)
 
     def fail(self, error: BaseException) -> None:
@@ -78,7 +78,7 @@ class Recorder:
             self.fail(error)
 
     def say(self, text: str) -> None:
-        self._tell(self._mask.text(text))
+        self._tell(self.mask.text(text))
         self.log(text)
 
     def say_once(self, text: str) -> None:
@@ -87,11 +87,13 @@ class Recorder:
             self.say(text)
 
     def log(self, text: str) -> None:
-        if self._log.closed:  # Dask may still log as Python exits
+        if self.log_file.closed:  # Dask may still log as Python exits
             return
         stamp = datetime.now().astimezone().isoformat(timespec="seconds")
         try:
-            self._log.write(f"{stamp} {self._mask.text(text)}\n".encode(errors="backslashreplace"))
+            self.log_file.write(
+                f"{stamp} {self.mask.text(text)}\n".encode(errors="backslashreplace")
+            )
         except OSError as error:
             self._loop.call_soon_threadsafe(self.fail, error)
 
@@ -151,7 +153,7 @@ class Recorder:
 
     def _masked(self, event: Any) -> events.Event:
         if message := getattr(event, "message", None):
-            event = dataclasses.replace(event, message=self._mask.text(message))
+            event = dataclasses.replace(event, message=self.mask.text(message))
         return cast("events.Event", event)
 
     def _archive(self, step: str, revision: int) -> None:
@@ -213,4 +215,4 @@ class Recorder:
         self._disk.shutdown()
         for journal in self._journals.values():
             journal.close()
-        self._log.close()
+        self.log_file.close()

@@ -23,6 +23,7 @@ from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.node_list import describe_nodes
+from dasktrain.master.notifier import Notifier
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.steering import Steering
@@ -76,7 +77,7 @@ class Master:
         self._orphaned_jobs = canceller_of_orphaned_jobs(recorder, config.options)
         self._file_server = FileServer(recorder.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(recorder), Backups(recorder)
-        self._tracking = Tracking(recorder)
+        self._tracking, self._notifier = Tracking(recorder), Notifier(recorder)
         self._attempts: Attempts | None = None
         self._dispatcher: Dispatcher | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -86,6 +87,10 @@ class Master:
 
     async def serve(self) -> None:
         """Run the pipeline. Raises `RunFailed` or `Interrupted` unless every step finishes."""
+        async with self._notifier.telling_the_end():
+            await self._serve()
+
+    async def _serve(self) -> None:
         config, recorder = self._config, self._recorder
         link.route_dask_logs(_RecorderHandler(recorder))
         async with start_network(recorder.fail) as network, self._open_cluster(network) as cluster:
@@ -197,6 +202,7 @@ class Master:
             file_server=self._file_server,
             viewer=self._viewer,
             backups=self._backups,
+            notifier=self._notifier,
             reuse=Reuse(recorder) if self._run.inputs.pipeline.reuse else None,
         )
         self._attempts, self._dispatcher = Attempts(steps), steps.dispatching.dispatcher
@@ -206,6 +212,7 @@ class Master:
             self._start(work)
         self._start(self._tracking.keep_sending())
         self._start(self._backups.keep_fresh())
+        self._start(self._notifier.watch(lambda: {n: s.shortage for n, s in steps.open.items()}))
         if self._orphaned_jobs is not None:
             self._start(self._orphaned_jobs.close())
         if config.offer:

@@ -23,6 +23,7 @@ from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.export import export_step
+from dasktrain.master.notifier import Notifier
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.transfers import FileServer
@@ -51,6 +52,7 @@ class Steps:
     file_server: FileServer
     viewer: Viewer
     backups: Backups
+    notifier: Notifier
     reuse: Reuse | None
     open: dict[str, StepRun] = field(default_factory=dict)
     """The steps that have been opened, and whose end has yet to be recorded."""
@@ -145,7 +147,9 @@ class StepRun:
         self.name = name
         self._recorder, self._provider = steps.recorder, steps.provider
         self._dispatching, self._dispatcher = steps.dispatching, steps.dispatching.dispatcher
-        self._failed_trials = 0
+        self._notifier, self._failed_trials = steps.notifier, 0
+        self.shortage: str | None = None
+        """What the step waits for, if no node can serve it."""
         run = self._recorder.run
         self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
         """The trials whose model files were verified already, or were kept when the step began."""
@@ -255,6 +259,7 @@ class StepRun:
             shortage = self._provider.want(need)
         else:
             self._provider.want_any()
+        self.shortage = shortage
         if shortage:
             self._recorder.say_once(f"{self.name}: {shortage}")
 
@@ -280,6 +285,8 @@ class StepRun:
             if event.status != "finished":
                 recorder.sync_log(name, trial)
         recorder.record_in(name, event)
+        if isinstance(event, events.TrialEnded) and event.part is None:
+            self._notifier.note_trial(name, event)
         match event:
             case events.TrialEnded(status="error", message=str(message), part=None):
                 self._failed_trials += 1

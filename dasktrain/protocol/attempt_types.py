@@ -80,6 +80,7 @@ class Assignment:
     cut_short: bool = False
     """Whether the trial may be stopped after a few reports. Only ever set under --smoke."""
     grace: float = 0
+    stall: float | None = None
     processes: int | None = None
     nodes: int = 1
     node_rank: int = 0

@@ -46,6 +46,8 @@ class RunnerSetup:
     """The file in which the sandbox's `Guard` logs. `Runners.start` sets this and `workspace`."""
     workspace: Path | None = None
     """A path for the runner's own files, which are removed when it has ended."""
+    heartbeat: Path | None = None
+    """A path for the file of `dasktrain.heartbeat`."""
 
 
 @dataclass(frozen=True)

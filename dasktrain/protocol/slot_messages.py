@@ -129,6 +129,18 @@ class Update(Call[Decision]):
 
 
 @dataclass(frozen=True)
+class Silence(Call[float | None]):
+    """How long a lease's trials have shown no sign of life on one node, sent every few seconds.
+
+    Answered with the step's `stall` once that has passed on all nodes, and until then with `None`.
+    """
+
+    token: str
+    node_rank: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Lineup:
     """The master's answer to a `Round`."""
 

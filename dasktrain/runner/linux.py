@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import stat
 import sys
@@ -54,6 +55,15 @@ def reap_children() -> list[tuple[int, int]]:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             reaped.append((ended[0], os.waitstatus_to_exitcode(ended[1])))
     return reaped
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process has a handler for a signal."""
+    with contextlib.suppress(OSError):  # the process has ended, or this is not Linux
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        if caught := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
+            return bool(int(caught[1], 16) >> (number - 1) & 1)
+    return False
 
 
 def exit_descriptors(pid: int) -> list[int]:

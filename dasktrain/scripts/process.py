@@ -204,7 +204,7 @@ def _to_stop(
                 yield from _to_stop(process, ranks, launcher_ids, is_handled=False)
                 continue
             is_python = os.path.basename(process.exe()).startswith(("python", "pypy"))
-            listens = _catches_sigterm(process)
+            listens = linux.catches(process.pid, signal.SIGTERM)
             if process.pid not in ranks and is_python and _is_a_worker(process, parent):
                 is_chosen = False
             elif is_handled:
@@ -221,14 +221,6 @@ def _is_a_worker(process: psutil.Process, parent: psutil.Process) -> bool:
     """Whether a fork or `multiprocessing` has made the process, as for a loader or a pool."""
     words = process.cmdline()
     return words == parent.cmdline() or any(map(_MULTIPROCESSING.match, words))
-
-
-def _catches_sigterm(process: psutil.Process) -> bool:
-    with contextlib.suppress(OSError):  # the process has ended, or this is not Linux
-        status = Path(f"/proc/{process.pid}/status").read_bytes()
-        if caught := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
-            return bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
-    return False
 
 
 def _reads_a_pipe(process: psutil.Process) -> bool:

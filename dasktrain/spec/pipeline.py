@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from dasktrain.spec.schema.command import NotifyWords
 from dasktrain.spec.schema.queues import Queues
 from dasktrain.spec.schema.settings import (
     Component,
@@ -217,6 +218,7 @@ class Step(Defaults):
     processes: Count | None = None
     concurrency: Count | None = None
     timeout: Positive | None = None
+    stall: Annotated[float, Field(ge=1)] | None = None
     retries: Annotated[int, Field(ge=0)] = 1
     allow_failures: bool = False
     export: Annotated[Export | None, _BARE_FOLDER] = None
@@ -314,6 +316,7 @@ class PipelineSpec(Settings):
     backup: Text | None = None
     backup_seconds: Positive = 600
     track: Track | None = None
+    notify: NotifyWords | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
     grace: Annotated[float, Field(ge=0)] = _DEFAULT_GRACE

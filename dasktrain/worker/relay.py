@@ -37,6 +37,7 @@ from dasktrain.worker.gpu_health import GpuTrouble
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull
 from dasktrain.worker.uploads import TrialFolders, UnsavableFolder
+from dasktrain.worker.watchdog import unless_stalled
 
 _EXIT_SECONDS = 10
 """How long a runner's threads and exit handlers may run after its last trial has ended."""
@@ -128,7 +129,8 @@ class Relay:
                     self.runner.log.chunk_ready = wake
                     tasks.create_task(self._stream(wake, is_over))
                 halting = self._gang and tasks.create_task(self._gang.kill_on_halt(self.runner))
-                result = await self._wait_for_end(tasks)
+                waiting = self._wait_for_end(tasks)
+                result = await unless_stalled(waiting, self.assignment, self.runner, self.link)
                 if halting:
                     halting.cancel()
                 is_over.set()

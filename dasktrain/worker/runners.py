@@ -24,7 +24,7 @@ from dasktrain.isolation import roots
 from dasktrain.isolation.patches.notes import read_notes, workspace_beside
 from dasktrain.protocol.file_messages import CHUNK_BYTES
 from dasktrain.protocol.masking import Mask, MaskedStream
-from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
+from dasktrain.protocol.runner_messages import LENGTH, Commit, Ended, RunnerSetup, encode
 from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.variables import Variables
 from dasktrain.worker.devices import has_rocm_torch
@@ -94,6 +94,7 @@ class RunnerLog:
         self._buffer = bytearray()
         self._loop = asyncio.get_running_loop()
         self._is_listening = self._has_ended = False
+        self.bytes_seen = 0
         self.chunk_ready: asyncio.Event | None = None
         """While the relay streams the log: an event that is set once a full chunk is buffered."""
         self._listen(True)
@@ -108,6 +109,17 @@ class RunnerLog:
         del self._buffer[:CHUNK_BYTES]
         self._listen(not self._has_ended)
         return part
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the pipe is left unread, so that a runner that prints has to wait."""
+        return len(self._buffer) > _MAX_BUFFER_BYTES
+
+    def add(self, text: str) -> None:
+        """Append the worker's own text to the output of a runner that has ended."""
+        while self._take():
+            pass
+        self._buffer += self._masking.flush() + self.mask.log(text.encode(errors="replace"))
 
     def tail(self, size: int) -> str:
         """Drain the output, and return its last `size` bytes for an error message."""
@@ -129,6 +141,7 @@ class RunnerLog:
         except BlockingIOError:
             return False
         self._buffer += self._masking.feed(data)
+        self.bytes_seen += len(data)
         self._has_ended = not data
         return bool(data)
 
@@ -138,7 +151,7 @@ class RunnerLog:
             del self._buffer[:-_MAX_BUFFER_BYTES]
         elif len(self._buffer) >= CHUNK_BYTES:
             self.chunk_ready.set()
-        self._listen(not self._has_ended and len(self._buffer) <= _MAX_BUFFER_BYTES)
+        self._listen(not self._has_ended and not self.is_full)
 
     def _listen(self, wanted: bool) -> None:
         if wanted and not self._is_listening:
@@ -162,24 +175,43 @@ class Runner:
     def __post_init__(self) -> None:
         self.workspace = Path(workspace_beside(str(self._notes)))
         self.usage = Usage(str(self._notes))
+        self.heartbeat = self._notes.with_name(f"{self._notes.name}-heartbeat")
         self.is_stuck = False
         """Whether the process has outlived even SIGKILL."""
         self._exit: asyncio.Task[int | None] | None = None
+        self._exchanges = self._unanswered_commits = 0
+        self._is_awaited = False
+
+    def activity(self) -> object:
+        """A value that changes with any sign of life. `None` while the worker is the slow one."""
+        if not self._is_awaited or self._unanswered_commits or self.log.is_full:
+            return None
+        beat = None
+        with contextlib.suppress(OSError):  # the disk was too full for the file
+            beat = self.heartbeat.stat().st_mtime_ns
+        return self._exchanges, self.log.bytes_seen, beat
 
     def send(self, message: object) -> None:
         self.log.is_between_trials = False
         self._writer.write(encode(message))
 
     def answer_commit(self) -> None:
+        self._unanswered_commits -= 1
+        self._exchanges += 1
         with contextlib.suppress(OSError):  # `receive` reports a runner that has died
             self._answers.send(encode(None))
 
     async def receive(self) -> Any:
+        self._is_awaited = True
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             message = pickle.loads(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise RunnerDied(await self.kill()) from None
+        finally:
+            self._is_awaited = False
+        self._exchanges += 1
+        self._unanswered_commits += isinstance(message, Commit)
         self.log.is_between_trials = isinstance(message, Ended)
         return self.log.mask.message(message)
 
@@ -238,6 +270,7 @@ class Runner:
             self.log.close()
             self.usage.close()
             self._notes.unlink(missing_ok=True)
+            self.heartbeat.unlink(missing_ok=True)
             if self.workspace.exists():  # `Scratch.close` removes whatever resists here
                 await asyncio.to_thread(disk.remove, self.workspace, ignore_errors=True)
                 await asyncio.to_thread(roots.sweep, self.workspace.parent.parent)
@@ -332,7 +365,8 @@ class Runners:
         paths = setup.variables.env.get("PYTHONPATH", "").split(os.pathsep)
         folders = (*(p for p in paths if p and not os.path.isabs(p)), *setup.code.import_folders)
         code = dataclasses.replace(setup.code, import_folders=folders)
-        runner.send(dataclasses.replace(setup, code=code, notes=notes, workspace=runner.workspace))
+        setup = dataclasses.replace(setup, code=code, notes=notes, workspace=runner.workspace)
+        runner.send(dataclasses.replace(setup, heartbeat=runner.heartbeat))
         return runner
 
     def close(self) -> None:

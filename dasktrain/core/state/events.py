@@ -251,6 +251,12 @@ class Progressed(TrialEvent):
     seconds_left: float | None
 
 
+class SilenceSeen(TrialEvent):
+    """A running trial is unusually silent, or is no longer. Recorded only for display."""
+
+    since: float | None
+
+
 class CheckpointSaved(TrialEvent):
     epoch: int
     delivery: str

@@ -48,6 +48,8 @@ class Attempt:
     lost: str | None = None
     """Why the attempt stopped without ending the trial, if it did."""
     progress: events.Progressed | None = None
+    silent_since: float | None = None
+    """The time of the trial's last sign of life, if that is unusually long ago."""
     paused: bool = False
     ending: events.TrialEnded | None = None
     """The event with which the attempt ended its trial, kept even if the trial runs again."""
@@ -264,6 +266,8 @@ class TrialState:
                 self._add_report(event)
             case events.Progressed():
                 self.attempts[-1].progress = event
+            case events.SilenceSeen():
+                self.attempts[-1].silent_since = event.since
             case events.CheckpointSaved():
                 old, new = self.checkpoint, checkpoint_after(self.checkpoint, event)
                 if old is None or (old.position, old.checksums) != (new.position, new.checksums):

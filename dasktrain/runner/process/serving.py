@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dasktrain import heartbeat
 from dasktrain.isolation.links import LinkSandbox
 from dasktrain.isolation.overlay import OverlaySandbox
 from dasktrain.isolation.patches import loopback
@@ -74,6 +75,7 @@ def _set_up(setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> T
     checks.set_mask(setup.devices)
     hide_task_variables(but=setup.variables.env)
     assert setup.workspace is not None and setup.notes is not None
+    heartbeat.start(str(setup.heartbeat))
     top = setup.mirror or Path("/")
     try:
         sandbox: Sandbox = OverlaySandbox(setup.code, top, setup.workspace)

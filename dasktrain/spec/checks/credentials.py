@@ -13,7 +13,7 @@ from dasktrain.spec.schema.settings import KeyPath
 
 _ADVICE = (
     "which the run would store for all its readers. Export it as an environment variable instead; "
-    "the top-level key secrets, as in `secrets: [HF_TOKEN]`, passes it on to trials"
+    "the top-level key secrets, as in `secrets: [HF_TOKEN]`, passes it on to trials and to notify"
 )
 LONG_SECRET = 8
 """The minimum length at which a secret's value is unlikely to occur in other text by chance."""
@@ -36,6 +36,8 @@ _KNOWN_FORMATS = re.compile(
     r"|BEGIN [A-Z ]{0,20}PRIVATE KEY-"
     r"|://[^\s/:@\[]{0,200}:(?![${]|\d{1,5}/)[^\s@]{1,500}@(?!sha256:)"  # a password in a URL
     r"|[?&](?i:sig|x-amz-signature|x-goog-signature)=\w"
+    r"|(hooks\.slack\.com/\w+|discord(app)?\.com/api/webhooks|webhook\.office\.com)/[\w/@-]{20}"
+    r"|api\.telegram\.org/bot\d+:\w"
     r"|(?i:authorization: *(bearer|basic|token) +)\w"
 )
 _ASSIGNMENT = re.compile(

@@ -10,7 +10,7 @@ from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.planning.plan import StepPlan
 
 _NO_EFFECT_ON_RESULTS = {
-    *("secrets", "backup_seconds"),
+    *("secrets", "backup_seconds", "notify"),
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # the files' contents are compared instead
     *("writable", "may_differ", "priority"),
@@ -18,6 +18,7 @@ _NO_EFFECT_ON_RESULTS = {
 _STEP_KEYS_WITHOUT_EFFECT = {
     "after",
     "timeout",
+    "stall",
     "retries",
     "concurrency",
     "resources",

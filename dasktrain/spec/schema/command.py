@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dasktrain.spec.schema.command_line import relative_to_folder, words_of
+from dasktrain.spec.schema.command_line import placeholders_in, relative_to_folder, words_of
 from dasktrain.spec.schema.config_file import SUFFIXES
 from dasktrain.spec.schema.settings import Settings, refuse
 
@@ -29,6 +29,23 @@ def _splittable(written: str | list[Any]) -> str | list[Any]:
             f'has "{word}", but no shell runs it; put the line in a script, and run `sh SCRIPT`. '
             "To pass it as an argument, write the words as a list"
         )
+    return written
+
+
+def _needs_no_expansion(written: str | list[Any]) -> str | list[Any]:
+    """Refuse now what would make a `notify` command fail only when it is needed."""
+    for word in words_of(written):
+        if "\0" in word:
+            raise ValueError("has a NUL, which no argument can hold")
+        if re.fullmatch(r"\$(\w+|\{\w+\})", word, re.ASCII):
+            raise ValueError(
+                f'has "{word}", but no shell expands it; run a script that reads the variable'
+            )
+        for name in placeholders_in(word):
+            raise ValueError(
+                f"has no placeholders: the command reads event, run and message as JSON on its "
+                f"input. For a literal {{{name}}}, write {{{{{name}}}}}"
+            )
     return written
 
 
@@ -66,6 +83,7 @@ def _config_file(path: str) -> str:
 
 
 Words = Annotated[str | list[Any], AfterValidator(_splittable)]
+NotifyWords = Annotated[Words, AfterValidator(_needs_no_expansion)]
 OwnPath = Annotated[str, Field(min_length=1), AfterValidator(_within_the_folder)]
 
 

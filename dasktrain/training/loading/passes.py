@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from dasktrain import heartbeat
 from dasktrain.data.splits import Batch
 from dasktrain.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.devices import Replica
@@ -66,6 +67,7 @@ class Pass:
         self._ahead = None
         batches += itertools.islice(self._batches, wanted - len(batches))
         self.taken += len(batches)
+        heartbeat.beat()
         has_stream_ended = self._stream is not None and self._stream.has_ended
         self.is_over = len(batches) < wanted or self.taken == self._most or has_stream_ended
         return batches
@@ -142,6 +144,7 @@ class BatchStream(IterableDataset[Any]):
                 own = self._own_part(taken)
                 self._reseed(number, self.replica.rank)
                 batch = (*self.collate(own or taken), len(own), len(taken))
+            heartbeat.beat()  # a resume may replay many batches that no pass takes
             yield batch
             if self.has_ended:
                 return

@@ -14,6 +14,7 @@ def _install_patches():  # type: () -> None
     # Import dasktrain's folder under another name, so that its `__init__.py` does not run.
     package = sys.modules["_dasktrain"] = type(sys)("_dasktrain")
     package.__path__ = [os.path.abspath(os.path.join(_HERE, "../../.."))]
+    importlib.import_module("_dasktrain.heartbeat").register()
     importlib.import_module("_dasktrain.isolation.patches.guard").install_as_the_parent_does()
     importlib.import_module("_dasktrain.isolation.patches.loopback").install()
     importlib.import_module("_dasktrain.isolation.patches.own_folder").install_as_the_parent_does()
