@@ -78,6 +78,7 @@ class Assigner:
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
             listens_before_training=trial.work.saves_on_request and not plan.evaluates,
+            stall=plan.step.stall,
             processes=plan.step.processes,
             nodes=len(slot.gang.slots),
             node_rank=slot.gang.slots.index(slot),

@@ -62,7 +62,7 @@ class Recorder:
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._disk_error: BaseException | None = None
         self.folder.logs.mkdir(exist_ok=True)
-        self._log = self.folder.master_log.open("ab", buffering=0)
+        self.log_file = self.folder.master_log.open("ab", buffering=0)
         self._note_torn_end(journal)
 
     def fail(self, error: BaseException) -> None:
@@ -87,11 +87,13 @@ class Recorder:
             self.say(text)
 
     def log(self, text: str) -> None:
-        if self._log.closed:  # Dask may still log as Python exits
+        if self.log_file.closed:  # Dask may still log as Python exits
             return
         stamp = datetime.now().astimezone().isoformat(timespec="seconds")
         try:
-            self._log.write(f"{stamp} {self.mask.text(text)}\n".encode(errors="backslashreplace"))
+            self.log_file.write(
+                f"{stamp} {self.mask.text(text)}\n".encode(errors="backslashreplace")
+            )
         except OSError as error:
             self._loop.call_soon_threadsafe(self.fail, error)
 
@@ -213,4 +215,4 @@ class Recorder:
         self._disk.shutdown()
         for journal in self._journals.values():
             journal.close()
-        self._log.close()
+        self.log_file.close()

@@ -82,6 +82,7 @@ class Assignment:
     grace: float = 0
     listens_before_training: bool = False
     """Whether the work sends `Listening` first, so that a kill before that loses nothing."""
+    stall: float | None = None
     processes: int | None = None
     nodes: int = 1
     node_rank: int = 0
