@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--cards", default="")
     parser.add_argument("--names", type=json.loads)
+    parser.add_argument("--label", action="append", default=[])
     given = parser.parse_args()
 
     from dasktrain.cli.worker import serve_node
@@ -52,6 +53,7 @@ def main() -> None:
             given.join_file,
             cpus=given.cpus,
             gpu_ids=",".join(gpu_ids(given.cards, given.gpus, given.names)),
+            labels=given.label,
             cache_size="20GB",
             wait=given.wait,
             job=given.job,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, RunFailed
+from dasktrain.nodes.options import take_hosts
 from dasktrain.spec.checks.credentials import refuse_credential_in
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import Holder, live_master
@@ -38,6 +39,8 @@ def steer(path: Path, request: Request) -> None:
     for argument in request.arguments:  # requests are stored in the run folder
         if not argument.startswith("track"):
             refuse_credential_in(request.action, argument)
+    if request.action == "set":
+        take_hosts(request.arguments)  # refuses a host with a password
     while holder := live_master(folder):
         if answer := _ask(folder, holder, request, advice="try again"):
             if answer.is_refusal:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import signal
+import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +22,8 @@ from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 from dasktrain.protocol.link import route_dask_logs, use_own_settings
+from dasktrain.protocol.node_messages import LEAVING
+from dasktrain.spec.schema.node_traits import parse_labels
 from dasktrain.threads import in_daemon_thread
 from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
@@ -26,6 +32,7 @@ from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.service import NodeContext
 
 _TUNNEL_SECONDS = 10
+_SYSTEMCTL_SECONDS = 2
 
 
 def serve_node(
@@ -35,6 +42,7 @@ def serve_node(
     gpu_ids: str | None,
     cache_size: str,
     wait: float,
+    labels: Sequence[str] = (),
     scratch: Path | None = None,
     address: str | None = None,
     job: str | None = None,
@@ -42,17 +50,18 @@ def serve_node(
     """Run a worker node for the run that `join_file` describes.
 
     If `join_file` is `-`, as when the master starts the worker over ssh, the join information is
-    read from stdin, and the worker exits when stdin closes.
+    read from stdin, with the host's name and labels, and the worker exits when stdin closes.
     """
     follows_stdin = str(join_file) == "-"
-    given = (
-        JoinFile.parse(sys.stdin.buffer.readline(), "the first line of input")
-        if follows_stdin
-        else None
-    )
+    given, host = None, {}
+    if follows_stdin:
+        line = sys.stdin.buffer.readline()
+        given, host = JoinFile.parse(line, "the first line of input"), json.loads(line)
+    labels = parse_labels([*labels, *host.get("labels", ())])
     use_own_settings()
     claim_file_descriptors()
-    offer = make_offer(cpus, None if gpu_ids is None else parse_ids(gpu_ids), job)
+    offer = make_offer(cpus, None if gpu_ids is None else parse_ids(gpu_ids), job, labels=labels)
+    offer = replace(offer, ssh_host=host.get("ssh_host"))
     try:
         cache_bytes = parse_bytes(cache_size)
     except ValueError:
@@ -84,6 +93,21 @@ def _read_all_input() -> None:
             pass
 
 
+def _is_shutting_down() -> bool:
+    """Whether systemd is stopping the machine, in which case it sends SIGTERM to every process."""
+    command = ["systemctl", "is-system-running"]
+    try:
+        state = subprocess.run(command, capture_output=True, timeout=_SYSTEMCTL_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return state.strip() == b"stopping"
+
+
+async def _announce_leaving(number: signal.Signals) -> None:
+    if not await asyncio.to_thread(_is_shutting_down):
+        _say(f"{LEAVING} {number.name}")
+
+
 async def _until_signal(node: Node, follows_stdin: bool) -> None:
     serving = asyncio.create_task(node.serve())
     received: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
@@ -104,7 +128,8 @@ async def _until_signal(node: Node, follows_stdin: bool) -> None:
         ends.append(in_daemon_thread(_read_all_input))
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     if received.done():
-        await node.let_trials_save()
+        announcing = [_announce_leaving(received.result())] if follows_stdin else []
+        await asyncio.gather(node.let_trials_save(), *announcing)
     elif serving.done():
         return serving.result()
     serving.cancel()

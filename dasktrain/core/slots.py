@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.protocol.node_messages import Offer, gpu_share
+from dasktrain.protocol.node_messages import Offer, gpu_share, in_gb
+
+_MEMORY_TOLERANCE = 0.01
+"""With ECC, a GPU may report slightly less than it is sold with: a 16GB T4 has 15.8GB."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class ResourceRequest:
         return gpu_share(self.gpus)
 
     def suitable_gpus(self, offer: Offer) -> tuple[str, ...]:
-        return tuple(g for g in offer.gpu_ids if offer.gpu_memory.get(g, 0) >= self.gpu_memory)
+        least = self.gpu_memory * (1 - _MEMORY_TOLERANCE)
+        return tuple(gpu for gpu in offer.gpu_ids if offer.gpu_memory.get(gpu, 0) >= least)
 
     def suits(self, offer: Offer) -> bool:
         """Whether a node has the request's labels."""
@@ -46,8 +50,18 @@ class ResourceRequest:
     def needs_more_than(self, other: ResourceRequest) -> bool:
         return self.cpus > other.cpus or self.gpus > other.gpus or self.nodes > other.nodes
 
+    def describe(self, offer: Offer) -> str:
+        """An offer as text, which also says what the request looks for and the offer leaves out."""
+        is_unknown = self.gpu_memory and offer.gpu_ids and not offer.gpu_memory
+        no_label = ", no label" if self.labels and not offer.labels else ""
+        return f"{offer}{no_label}" + ("; NVML gives no GPU memory there" if is_unknown else "")
+
     def __str__(self) -> str:
-        return f"cpus: {self.cpus} and gpus: {self.gpus:g}"
+        keys = [f"cpus: {self.cpus}"]
+        keys += [f"gpus: {self.gpus:g}"] if self.gpus or not self.labels else []
+        keys += [f"gpu_memory: {in_gb(self.gpu_memory)}"] if self.gpu_memory else []
+        keys += [f"labels: [{', '.join(self.labels)}]"] if self.labels else []
+        return f"{', '.join(keys[:-1])} and {keys[-1]}"
 
 
 @dataclass(eq=False)

@@ -114,7 +114,7 @@ def _for_resuming(given: Options, remembered: Options) -> Options:
     if given.scheduler or (remembered.scheduler and given.flags_for_an_own_cluster):
         remembered = Options()
     if given.hosts:  # ssh hosts need no open port
-        remembered = dataclasses.replace(remembered, listen=None)
+        remembered = dataclasses.replace(remembered, listen=None, hosts_left=None)
     stated = {key: value for key, value in vars(given).items() if value is not None}
     stated["mode"] = "master" if given.listen or given.hosts or given.scheduler else remembered.mode
     return dataclasses.replace(remembered, **stated)

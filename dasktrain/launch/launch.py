@@ -164,7 +164,9 @@ class _Launch:
         from dasktrain.master.serving import Master
         from dasktrain.nodes.providers import refuse_unservable
 
-        offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
+        offer = None
+        if options.runs_trials:
+            offer = make_offer(options.cpus, options.gpu_ids, labels=options.labels or ())
         join = credentials.credentials(folder, is_copy=is_copy)
         # Objects loaded so far live until exit, so the garbage collector can skip them.
         gc.freeze()

@@ -9,6 +9,7 @@ from typing import Any
 
 from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
 from dasktrain.spec.document import Document
+from dasktrain.spec.schema.node_traits import parse_labels
 from dasktrain.worker.devices import parse_ids
 
 
@@ -57,6 +58,7 @@ class Request:
         for name, parse in parsers.items():
             if given.get(name) is not None:
                 given[name] = parse(given[name])
+        given["labels"] = parse_labels(given.get("labels") or ()) or None
         given["redo"] = tuple(given["redo"] or ())
         options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
         flags = {f.name: given.pop(f.name) for f in fields(UpdateFlags) if f.name in given}

@@ -35,7 +35,12 @@ from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.external_cluster import ExternalCluster, ExternalScheduler
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Network, start_network
-from dasktrain.nodes.providers import canceller_of_orphaned_jobs, make_provider, refuse_unservable
+from dasktrain.nodes.providers import (
+    canceller_of_orphaned_jobs,
+    make_provider,
+    refuse_unservable,
+    selective_requests,
+)
 from dasktrain.nodes.scheduler import OwnCluster, start_cluster
 from dasktrain.protocol import link
 from dasktrain.protocol.file_messages import (
@@ -240,7 +245,7 @@ class Master:
 
     async def _take_requests(self, steps: Steps) -> None:
         recorder = self._recorder
-        steering = Steering(recorder, steps.open, self._refuse_unservable)
+        steering = Steering(recorder, steps.open, self._check_nodes, self._provider.set_hosts)
         recorder.folder.requests.mkdir(exist_ok=True)  # created here, or another user might own it
         while True:
             # After the run's end, `dasktrain set` waits for this master's exit, and works alone.
@@ -264,11 +269,19 @@ class Master:
         await self._recorder.synced()
         return Answer(told)
 
-    def _refuse_unservable(self, inputs: Inputs) -> None:
+    def _check_nodes(self, inputs: Inputs, sets_hosts: bool) -> list[str]:
+        """Refuse new resources that no node will have, and warn of those that none has yet."""
         run = self._run
         unfinished = (name for name in inputs.plans if not run.is_finished(name))
         plans = {inputs.plans[name]: run.steps[name].gpus for name in unfinished}
         refuse_unservable(plans, self._config.offer, self._config.options)
+        before, warnings = selective_requests(run, run.inputs), []
+        for name, request in selective_requests(run, inputs).items():
+            if request != before.get(name) and (lack := self._provider.lack(request)):
+                if not (sets_hosts or self._provider.may_get_a_node(request)):
+                    raise InputError(f"steps.{name}.resources: {lack}")
+                warnings.append(f"{name}: {lack}")
+        return warnings
 
     async def _show(self, dispatcher: Dispatcher) -> None:
         shown = None
@@ -276,6 +289,9 @@ class Master:
             self._recorder.confirm_lock()  # an idle master must notice a lost lock too
             self._config.observer.show(self._recorder.folder, self._run)
             if self._run.status == "running":
+                for name, request in selective_requests(self._run, self._run.inputs).items():
+                    if lack := self._provider.lack(request):  # long before a later step begins
+                        self._recorder.say_once(f"{name}: {lack}")
                 node_list = describe_nodes(self._nodes, dispatcher)
                 if node_list != shown:
                     (shown := node_list).write(self._recorder.folder)

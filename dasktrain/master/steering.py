@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dasktrain.core.state.events import HostsChanged
 from dasktrain.core.state.run_state import Inputs
 from dasktrain.core.steps.endings import stop_by_request
 from dasktrain.errors import InputError, RunFailed
 from dasktrain.master.recorder import Recorder
+from dasktrain.nodes.options import split_host, take_hosts
 from dasktrain.spec.load.overrides import what_was_set, with_keys_set
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.schema.track import require_mlflow
@@ -36,9 +38,14 @@ class Steering:
         self,
         recorder: Recorder,
         open_steps: Mapping[str, StepRun] | None = None,
-        check: Callable[[Inputs], None] = lambda inputs: None,
+        check: Callable[[Inputs, bool], list[str]] = lambda inputs, sets_hosts: [],
+        use_hosts: Callable[[Sequence[str]], list[str]] = lambda hosts: [],
     ) -> None:
-        """A live master passes its steps, and a `check` that refuses what its nodes cannot run."""
+        """A live master passes its steps, and a `check` that refuses what its nodes cannot run.
+
+        Both `check` and `use_hosts`, which adds and drains hosts, return notes for the user.
+        """
+        self._use_hosts = use_hosts
         self._recorder, self._run, self._check = recorder, recorder.run, check
         self._is_live = open_steps is not None
         self._open = {} if open_steps is None else open_steps
@@ -76,6 +83,27 @@ class Steering:
         return f"{name} #{number} is stopped"
 
     def _set(self, assignments: Sequence[str]) -> str:
+        hosts, keys = take_hosts(assignments)
+        options = self._run.master.options if self._run.master else {}
+        if hosts and not options.get("hosts"):
+            raise InputError(
+                "hosts: this run was not started with --hosts; once it is stopped, continue it "
+                "with `dasktrain resume RUN --hosts A,B`"
+            )
+        lines, notes = self._set_keys(keys, sets_hosts=bool(hosts)) if keys else ([], [])
+        if hosts:
+            left = options.get("hosts_left") or ()
+            was = tuple(host for host in options["hosts"] if split_host(host)[0] not in left)
+            if hosts != was or left:
+                self._recorder.record(HostsChanged(hosts=list(hosts)))
+                lines.append(f"set hosts: {','.join(was) or '(none)'} -> {','.join(hosts)}")
+            lines += self._use_hosts(hosts)
+        return "\n".join([*lines, *notes] if lines else [*notes, "Nothing has changed"])
+
+    def _set_keys(
+        self, assignments: Sequence[str], *, sets_hosts: bool
+    ) -> tuple[list[str], list[str]]:
+        """Change the pipeline. Returns a line on each changed key, and further notes."""
         old = self._run.inputs
         data = with_keys_set(old.stored.pipeline, old.plans, assignments)
         notes, reopens = [], old.stored.reopens
@@ -92,7 +120,7 @@ class Steering:
                 notes.append(f"{name} has already ended; `dasktrain resume` runs any added trials")
         lines = what_was_set(old.stored.pipeline, data)
         if not lines:
-            return "\n".join([*notes, "Nothing has changed"])
+            return [], notes
         written = old.stored.written or old.stored.pipeline
         event = dataclasses.replace(
             old.stored,
@@ -112,9 +140,9 @@ class Steering:
                 raise InputError(f"backup: {error}") from None
         if new.pipeline.track not in (None, old.pipeline.track):
             require_mlflow()
-        self._check(new)
+        notes += self._check(new, sets_hosts)
         self._recorder.record(event)
-        return "\n".join([*(f"set {line}{self._when(line)}" for line in lines), *notes])
+        return [f"set {line}{self._when(line)}" for line in lines], notes
 
     def _has_concluded(self, name: str) -> bool:
         return self._run.is_finished(name) or (name in self._open and self._open[name].is_over)

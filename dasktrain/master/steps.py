@@ -248,7 +248,8 @@ class StepRun:
 
     def _ask_for_nodes(self) -> None:
         shortage: str | None = "waiting for a node to join"
-        if request := self.decisions.request:
+        request = self.decisions.least_request
+        if self.decisions.request or request.labels:
             demand = self.decisions.demand(self._recorder.now())
             slots = math.inf if demand is None else demand
             need = Need(self.name, self.decisions.plan.position, request, slots)

@@ -13,6 +13,7 @@ from dasktrain.nodes.shipped import Shipped
 from dasktrain.nodes.shipped.worker_plugin import NodePlugin, serve_slot
 from dasktrain.protocol.node_messages import GPU_UNITS, Offer, per_gpu
 from dasktrain.protocol.slot_messages import SlotRequest
+from dasktrain.worker.dask_threads import task_keys
 
 
 def pickled_plugin(name: str) -> bytes:
@@ -33,27 +34,37 @@ class Cluster(ABC):
     async def run_slot(
         self, step: str, worker: str, offer: Offer, request: SlotRequest
     ) -> str | None:
-        """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
+        """Submit a slot's futures and wait for its end. Returns its error as text, if any.
+
+        On an external cluster a slot has a future for each of its cores (`worker/dask_threads.py`).
+        """
         units = len(request.gpu_ids) * GPU_UNITS // per_gpu(request.gpus)
         # An external worker declares no Dask resources, so it would never get a task with any.
         resources = None if offer.is_shared else {"CPU": request.cpus, "GPU": units}
+        # A slot's GPUs stand idle until it has its threads, so it goes ahead of other tasks.
+        priority = int(offer.is_shared and bool(request.gpu_ids))
+        keys = task_keys(step, request, self.plugin_name)
 
         async def submit_and_wait() -> str | None:
-            future = self.client.submit(
-                Shipped(serve_slot),
-                self.plugin_name,
-                pickle.dumps(request),
-                # Dask estimates durations by key prefix, so other tasks must not share ours.
-                key=f"dasktrain_{step}-{request.slot}-{self.plugin_name}",
-                workers=[worker],
-                resources=resources,
-            )
+            futures = [
+                self.client.submit(
+                    Shipped(serve_slot),
+                    self.plugin_name,
+                    pickle.dumps(request),
+                    key=key,
+                    workers=[worker],
+                    resources=resources,
+                    priority=priority,
+                )
+                for key in (keys if offer.is_shared else keys[:1])
+            ]
             try:
-                with self.client.as_current():
-                    await wait(future)  # never `gather`: that would connect to the node
+                with self.client.as_current():  # never `gather`: that would connect to the node
+                    future = (await wait(futures, return_when="FIRST_COMPLETED")).done.pop()
                 return repr(await future.exception()) if future.status == "error" else None
             finally:
-                future.release()
+                for future in futures:
+                    future.release()
 
         return await self.network.run(submit_and_wait())
 

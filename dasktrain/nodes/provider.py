@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -67,6 +67,26 @@ class Provider:
     def expected(self) -> list[Offer]:
         """The resources of each kind of node that the run will get, even if none has joined yet."""
         return [self._own] if self._own else []
+
+    def lack(self, request: ResourceRequest) -> str | None:
+        """What the nodes offer, if there are some and none of them is right for `request`."""
+        offers = [*(node.offer for node in self._nodes), *self.expected()]
+        if not offers or self._nodes.are_joining or any(map(request.slots_on, offers)):
+            return None
+        kinds = {self._describe(request, offer): offer.label for offer in reversed(offers)}
+        lines = sorted(f"  {example}: {kind}" for kind, example in kinds.items())
+        return "\n".join([f"no node has {request}. One node of each kind:", *lines])
+
+    def _describe(self, request: ResourceRequest, offer: Offer) -> str:
+        return request.describe(offer)
+
+    def may_get_a_node(self, request: ResourceRequest) -> bool:
+        """Whether a node that is right for `request` may yet join."""
+        return not self.is_fixed
+
+    def set_hosts(self, hosts: Sequence[str]) -> list[str]:
+        """Add and drain ssh hosts to match `hosts`. Returns a line on each that this affects."""
+        raise NotImplementedError
 
     def want(self, need: Need) -> str | None:
         """Ask for nodes. Each running step calls this a few times a second, until `release`.

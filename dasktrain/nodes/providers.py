@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dasktrain.core.slots import ResourceRequest
-from dasktrain.core.steps.decisions import gpus_for
+from dasktrain.core.state.run_state import Inputs, RunState
+from dasktrain.core.steps.decisions import gpus_for, request_for
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.options import Options
@@ -70,15 +71,27 @@ def refuse_unservable(
         checked_system(queues).refuse_missing_commands()
 
 
+def selective_requests(run: RunState, inputs: Inputs) -> dict[str, ResourceRequest]:
+    """The request of each unfinished step of `inputs` that asks for labels or GPU memory."""
+    return {
+        name: request_for(plan, gpus_for(plan, run.steps[name].gpus, ()) or 0)
+        for name, plan in inputs.plans.items()
+        if plan.step.resources.labels or plan.step.resources.gpu_memory
+        if not run.is_finished(name)
+    }
+
+
 def _refuse_too_large(plan: StepPlan, settled: float | None, offer: Offer) -> None:
     if (nodes := plan.step.resources.nodes) > 1:
         raise InputError(
             f"steps.{plan.name}.resources.nodes: a trial needs {nodes} nodes, and `run` has only "
             "this machine; use `dasktrain master`, with a worker on each"
         )
-    request = ResourceRequest(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
+    request = request_for(plan, gpus_for(plan, settled, [offer]) or 0)
     if not request.slots_on(offer):
+        way = "lower them, give --cpus or --gpu-ids"
+        way = way if request.suits(offer) else "correct the labels, give --label"
         raise InputError(
             f"steps.{plan.name}.resources: a trial needs {request}, and this machine "
-            f"offers {offer}; lower them, give --cpus or --gpu-ids, or use `dasktrain master`"
+            f"offers {request.describe(offer)}; {way}, or use `dasktrain master`"
         )

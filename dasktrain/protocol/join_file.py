@@ -40,8 +40,8 @@ class JoinFile:
             raise InputError(f"{source}: {problem}") from None
         return join
 
-    def text(self, indent: int | None = 2) -> str:
-        return json.dumps(asdict(self), indent=indent) + "\n"
+    def text(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
 
 
 def split_address(address: str) -> tuple[str, int]:

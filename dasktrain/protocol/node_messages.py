@@ -17,6 +17,8 @@ The answer is a plain dict whose format never changes, so that any version can r
 """
 OWN_PLUGIN = "dasktrain"
 """The worker plugin's name on the master's own scheduler, and its prefix on an external one."""
+LEAVING = "told to leave by"
+"""Begins the line by which a worker that was started over ssh asks not to be started again."""
 WHOLE_GPU = math.lcm(*range(1, 101))
 """The units in one GPU, chosen so that each share from 1/2 to 1/100 is a whole number."""
 GPU_UNITS = 1000
@@ -50,6 +52,8 @@ class Offer:
     gpu_memory: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The memory in bytes of each of `gpu_ids` whose size is known."""
     labels: tuple[str, ...] = ()
+    ssh_host: str | None = None
+    """The node's name in `--hosts`, if the master has started it over ssh."""
 
     @property
     def is_shared(self) -> bool:
@@ -69,7 +73,15 @@ class Offer:
 
     def __str__(self) -> str:
         cores = "1 core" if self.cpus == 1 else f"{self.cpus} cores"
-        return f"{cores}, " + (f"GPUs {','.join(self.gpu_ids)}" if self.gpu_ids else "no GPU")
+        gpus = f"GPUs {','.join(self.gpu_ids)}" if self.gpu_ids else "no GPU"
+        if self.gpu_memory:
+            sizes = [in_gb(n) if (n := self.gpu_memory.get(g)) else "unknown" for g in self.gpu_ids]
+            gpus += f" of {sizes[0] if len(set(sizes)) == 1 else ','.join(sizes)}"
+        return f"{cores}, {gpus}" + (f", labels {','.join(self.labels)}" if self.labels else "")
+
+
+def in_gb(size: int) -> str:
+    return f"{round(size / 1e9, 1):g}GB"
 
 
 def per_gpu(gpus: float) -> int:

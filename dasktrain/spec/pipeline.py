@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from dasktrain.spec.schema.node_traits import GpuMemory, Label
 from dasktrain.spec.schema.queues import Queues
 from dasktrain.spec.schema.settings import (
     Component,
@@ -81,6 +82,8 @@ FolderName = Annotated[Text, AfterValidator(_folder_name)]
 class Resources(Settings):
     cpus: Count = 1
     gpus: float | Literal["auto"] = "auto"
+    gpu_memory: GpuMemory | None = None
+    labels: list[Label] = []
     nodes: Count = 1
     fresh_process: bool = False
 

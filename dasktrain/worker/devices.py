@@ -70,6 +70,7 @@ def make_offer(
     gpu_ids: Sequence[str] | None,
     job: str | None = None,
     environment: MutableMapping[str, str] = os.environ,
+    labels: Sequence[str] = (),
 ) -> Offer:
     """The resources that this node offers. `None` means all that this process may use."""
     if cpus is None:
@@ -81,7 +82,14 @@ def make_offer(
     offered = offered_gpus(gpu_ids, environment)
     skipped = _nvml().refused if gpu_ids is None and _mask(environment) is None else ()
     return Offer(
-        socket.gethostname(), cpus, offered, job, gpu_names=gpu_names(offered), skipped_gpus=skipped
+        socket.gethostname(),
+        cpus,
+        offered,
+        job,
+        gpu_names=gpu_names(offered),
+        skipped_gpus=skipped,
+        gpu_memory={gpu: size for gpu in offered if (size := _memory_of(gpu, environment))},
+        labels=tuple(labels),
     )
 
 
@@ -132,20 +140,39 @@ def _nvidia_gpus() -> list[str]:
     return ids if refused or ids != list(handles) else list(map(str, range(len(ids))))
 
 
-def _mig_instances(uuid: str, handle: Any) -> list[str]:
-    """The UUIDs of a GPU's MIG instances, or the GPU's own UUID if MIG is off."""
+def _memory_of(gpu: str, environment: Mapping[str, str]) -> int:
+    """A GPU's memory in bytes, or 0 if unknown. If the id may mean several, this is the least."""
+    import pynvml
+
+    # In CUDA's default order, which puts the fastest GPU first, an index may mean any GPU.
+    is_any = gpu.isdecimal() and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    parent = gpu.removeprefix("MIG-").partition("/")[0]  # older drivers write MIG-GPU-8f2e/1/0
+    meant = [
+        instance
+        for index, (uuid, handle) in enumerate(_nvml().handles.items())
+        for name, instance in _mig_instances(uuid, handle).items()
+        if is_any or gpu == str(index) or name.startswith(gpu) or uuid.startswith(parent)
+    ]
+    try:
+        return min((int(pynvml.nvmlDeviceGetMemoryInfo(each).total) for each in meant), default=0)
+    except pynvml.NVMLError:  # as where the GPU shares the system's memory
+        return 0
+
+
+def _mig_instances(uuid: str, handle: Any) -> dict[str, Any]:
+    """The handles of a GPU's MIG instances by UUID, or the GPU's own if MIG is off."""
     import pynvml
 
     try:
         if pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-            return [uuid]
+            return {uuid: handle}
     except pynvml.NVMLError:  # most GPUs and older drivers have no MIG
-        return [uuid]
-    found = []
+        return {uuid: handle}
+    found = {}
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with contextlib.suppress(pynvml.NVMLError):  # no instance has this index
             instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-            found.append(pynvml.nvmlDeviceGetUUID(instance))
+            found[pynvml.nvmlDeviceGetUUID(instance)] = instance
     return found
 
 

@@ -23,6 +23,8 @@ from distributed.core import Status
 from dasktrain import disk
 from dasktrain.protocol.link import Link, MasterError, MasterGone
 from dasktrain.protocol.node_messages import Beat, Goodbye, Hello, Offer
+from dasktrain.spec.schema.node_traits import is_label
+from dasktrain.worker.dask_threads import DaskThreads
 from dasktrain.worker.devices import make_offer
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
@@ -74,6 +76,8 @@ class NodeService:
 
     def __init__(self, worker: Worker, plugin_name: str) -> None:
         self._worker, self._name = worker, plugin_name
+        self._threads = DaskThreads(worker.state, plugin_name)
+        self._others_wait = self._threads.others_wait
         self._cleanup = contextlib.ExitStack()
         self._closing: asyncio.Task[None] | None = None
         is_own = isinstance(worker, OwnWorker)
@@ -85,14 +89,19 @@ class NodeService:
         """The task that serves the master: for one session in an `OwnWorker`, else for many."""
 
     async def serve(self, request: bytes) -> None:
+        slot = pickle.loads(request)
         with contextlib.suppress(MasterGone):  # Dask must not count the task as failed
-            await self.slots.serve(pickle.loads(request))
+            if self._context.offer.is_shared:
+                await self._threads.hold(slot.slot, lambda: self.slots.serve(slot))
+            else:
+                await self.slots.serve(slot)
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
+        self._threads.is_closed = True
         if self._context.offer.is_shared and self._worker.status is Status.closing:
             await self.slots.let_trials_save()
         self.serving.cancel()
@@ -142,12 +151,6 @@ class NodeService:
         await asyncio.shield(self._ending)
         self.slots.link.close()
 
-    def _others_wait(self) -> bool:
-        """Whether tasks that are not this run's wait for a thread of the worker."""
-        state = self._worker.state
-        waiting = (task for tasks in (state.ready, state.constrained) for task in tasks)
-        return any(self._name not in str(task.key) for task in waiting)
-
     def _set_up(self) -> NodeContext:
         """Set up an external cluster's worker, in a folder that Dask removes if the worker dies."""
         worker = self._worker
@@ -155,7 +158,8 @@ class NodeService:
         for name, value in _NANNY_SETTINGS.items() if worker.nanny else ():
             if environment.get(name) == value:
                 del environment[name]
-        offer = make_offer(worker.state.nthreads, None, environment=environment)
+        labels = sorted(filter(is_label, worker.state.total_resources))
+        offer = make_offer(worker.state.nthreads, None, environment=environment, labels=labels)
         offer = replace(offer, worker=str(worker.name))
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
         with contextlib.ExitStack() as stack:

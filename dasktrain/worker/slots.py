@@ -43,8 +43,8 @@ class Slots:
     scratch: Scratch
     runners: Runners
     say: Callable[[str], object]
-    others_wait: Callable[[], bool]
-    """Tells whether tasks that are not the run's wait for a thread of the Dask worker."""
+    others_wait: Callable[[bool], bool]
+    """Tells whether other Dask tasks need the threads of a slot, given whether it has GPUs."""
 
     def __post_init__(self) -> None:
         self._gpu_locks = GpuLocks()
@@ -151,7 +151,7 @@ class Slots:
             may_yield_from = time.monotonic() + _MIN_HOLD_SECONDS
 
             def must_yield() -> bool:
-                return time.monotonic() > may_yield_from and self.others_wait()
+                return time.monotonic() > may_yield_from and self.others_wait(bool(request.gpu_ids))
 
             while assignment is not None:
                 if not runner.is_alive:

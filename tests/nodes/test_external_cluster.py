@@ -136,6 +136,38 @@ def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_gpu(fun
     assert {trial["mask"] for trial in seen[:9] + seen[11:20]} == set(gpu_ids)
 
 
+def test_two_runs_whose_trials_need_most_threads_take_turns_and_a_kill_frees_them(functions):
+    functions.pipeline(step("fit", 1, 3, cpus=3), node_timeout=5)
+    cluster = StockCluster(functions)
+    cluster.start_worker("--no-nanny", "--resources", "ssd=1", threads=4).until_it_says(
+        "Registered"
+    )
+    before = cluster.look()
+
+    def start(name, *keys):
+        keys = (f"params.run={name}", *keys)
+        flags = (word for key in keys for word in ("--set", f"steps.fit.{key}"))
+        return cluster.start_master(*flags, out=functions.out.with_name(name))
+
+    holder = start("holder", "params.together=99", "params.step=held")
+    holder.until(lambda: list(functions.gates.glob("held-*")), "its trial")
+    killed, *masters = (start(name, "resources.labels=[ssd]") for name in ("killed", "a", "b"))
+    for master in (killed, *masters):
+        master.until_it_says("has its threads taken by other work")
+    assert not list(functions.gates.glob("fit-*"))
+    said = functions.cli("set", functions.out.with_name("killed"), "steps.fit.resources.labels=[x]")
+    assert "no node has cpus: 3 and labels: [x]" in said
+    assert "4 cores, no GPU, labels ssd" in said
+    killed.kill()
+    holder.kill()
+    for master in masters:
+        master.ends()
+    runs = [dasktrain.open_run(functions.out.with_name(name)) for name in "ab"]
+    seen = [json.loads((r.folder / "seen.json").read_text()) for run in runs for r in run["fit"].records]  # fmt: skip
+    assert (len(seen), most_on_one_gpu(seen)) == (6, 1), "no two trials ran at once"
+    cluster.until_it_looks_like(before)
+
+
 def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it(functions):
     functions.write("naps.py", """
         import os, time, trials
@@ -158,7 +190,6 @@ def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it
         client = distributed.Client({cluster.address!r})
         client.submit(hog, sys.argv[1]).result()
     """
-    functions.spawn([sys.executable, "-c", hog, "first"]).until((functions.gates / "first").exists)
     master = cluster.start_master()
     master.until((functions.gates / "napping").exists)
     other = functions.spawn([sys.executable, "-c", hog, "other work"])

@@ -241,3 +241,7 @@ def test_the_systemd_units_command_serves_a_run(functions):
     functions.spawn([*DASKTRAIN, *(places.get(word, word) for word in arguments)]).ends()
     master.ends()
     assert (functions.base / "cache").is_dir()
+    waiting = functions.spawn([*DASKTRAIN, *(places.get(word, word) for word in arguments)])
+    waiting.until_it_says("waiting up to")
+    waiting.process.terminate()
+    assert str(waiting.process.wait()) in unit["Service"]["RestartPreventExitStatus"].split()

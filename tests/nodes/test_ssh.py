@@ -187,6 +187,91 @@ def test_gpus_auto_waits_for_a_host_that_joins_after_the_masters_own_cores(funct
     assert [each.host for each in functions.events("fit", AttemptStarted)] == ["node1"]
 
 
+def worker_on(hosts, host):
+    """The worker's process. Its fork server has another command line."""
+    (worker,) = (p for p in hosts.programs(host) if "--address" in p.cmdline())
+    return worker
+
+
+def test_hosts_are_added_and_drained_and_the_list_outlives_the_master(functions):
+    functions.pipeline(train("counting", params={"gated": True, "epochs": 1}), train("counting", "last", params={"gated": True, "epochs": 2}))  # fmt: skip
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    master = hosts.start_master("node1")
+    master.until((functions.gates / "at-0-1").exists)
+
+    def set_keys(*keys, status=0):
+        return functions.cli("set", functions.out, *keys, status=status)
+
+    assert "grace" in set_keys("hosts=node2", "grace=-1", status=2)
+    said = set_keys("hosts=node2")
+    assert "set hosts: node1 -> node2\nconnecting to node2\ndraining node1" in said
+    master.until_it_says("node2 joined")
+    set_keys("hosts=node1,node2")
+    set_keys("hosts=node2")
+    open_gates(functions, "go-1")
+    master.until_it_says("node1 is not used: it was drained, and is free now")
+    wait_until(lambda: not hosts.programs(1), "the drained worker to end")
+    master.until((functions.gates / "at-0-2").exists)
+    assert "node1\n    not used: it was drained" in functions.cli("status", functions.out)
+    assert [each.host for each in functions.events("last", AttemptStarted)] == ["node2"]
+
+    joins = master.output.count("node1 joined")
+    assert "connecting to node1" in set_keys("hosts=node1=fast,node2")
+    master.until(lambda: master.output.count("node1 joined") > joins, "node1's return")
+    master.kill()
+    hosts.assert_no_worker_is_left()
+    assert "set hosts: node1=fast,node2 -> node1=fast" in set_keys("hosts=node1=fast")
+    open_gates(functions, "go-2")
+    said = functions.cli("resume", functions.out, prefix=hosts.lan.inside(0))
+    assert ("labels fast" in said, "node2" in said) == (True, False)
+    assert functions.open()["last"].best.load_model().read_text().split() == ["1", "2"]
+
+
+def test_a_worker_that_got_sigterm_stays_away_unless_its_host_was_shutting_down(functions):
+    functions.pipeline(train("counting", params={"gated": True, "epochs": 1}), grace=0)
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    systemctl = functions.write("../bin/systemctl", "#!/bin/sh\necho stopping\n")
+    systemctl.chmod(0o755)
+    command = f"PATH={systemctl.parent}:$PATH {shlex.quote(sys.executable)} -m dasktrain"
+    master = hosts.start_master("node1", "--remote-command", command)
+    master.until((functions.gates / "at-0-1").exists)
+    worker_on(hosts, 1).terminate()
+    master.until(lambda: master.output.count("node1 joined") == 2, "connecting after the reboot")
+
+    systemctl.write_text("#!/bin/sh\necho running\n")
+    worker_on(hosts, 1).terminate()
+    master.until_it_says("node1 is not used: its worker was told to leave")
+    assert master.output.count("connecting again") == 1
+    master.kill()
+    master = functions.start("resume", functions.out, prefix=hosts.lan.inside(0))
+    master.until_it_says("fit: waiting for a node")
+    assert "its worker was told to leave" in master.output
+    assert not hosts.programs(1)
+    open_gates(functions, "go-1")
+    assert "connecting to node1" in functions.cli("set", functions.out, "hosts=node1")
+    master.ends()
+
+
+def test_hosts_get_labels_from_their_list_and_a_label_that_none_has_is_named(functions):
+    gated = {"params": {"gated": True, "epochs": 1}, "resources": {"labels": ["ssd", "all"]}}
+    functions.pipeline(train("counting", **gated), train("quick", "last", resources={"labels": ["sdd"]}))  # fmt: skip
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    command = f"{shlex.quote(sys.executable)} -m dasktrain worker --cpus 1 --label all"
+    master = hosts.start_master("node1,node2=ssd+big", "--remote-command", command)
+    offers = "  node1: 1 core, no GPU, labels all\n  node2: 1 core, no GPU, labels all,ssd,big"
+    master.until_it_says(f"last: no node has cpus: 1 and labels: [sdd]. One node of each kind:\n{offers}")  # fmt: skip
+    assert offers in functions.cli("set", functions.out, "steps.fit.resources.labels=[x]", status=2)
+    open_gates(functions, "go-1")
+    assert "node2: it offers 1 core, no GPU, labels all,ssd,big" in master.ends(1)
+    assert [each.host for each in functions.events("fit", AttemptStarted)] == ["node2"]
+    functions.cli("set", functions.out, "hosts=node1=sdd,node2")
+    functions.cli("resume", functions.out, prefix=hosts.lan.inside(0))
+    assert [each.host for each in functions.events("last", AttemptStarted)] == ["node1"]
+
+
 @pytest.mark.parametrize("hosts", ["", "a,,b", "a,a", "a b", "-oProxyCommand=x"])
 def test_what_is_no_list_of_hosts_is_refused(hosts):
     with pytest.raises(InputError, match="list each host once"):

@@ -1,14 +1,16 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from dasktrain.core.schedule.dispatcher import Dispatcher
-from dasktrain.core.slots import NodeState
+from dasktrain.core.slots import NodeState, ResourceRequest
 from dasktrain.errors import InputError
 from dasktrain.protocol.node_messages import Offer
+from dasktrain.spec.schema.node_traits import bytes_in
 from dasktrain.worker import devices
 from dasktrain.worker.devices import GpuLocks, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch
@@ -93,7 +95,12 @@ def test_what_a_killed_worker_left_is_swept_and_a_living_ones_is_not(tmp_path):
 def nvml(monkeypatch):
     """Call it with each GPU's UUID, or with the error that its handle is refused with."""
 
-    def install(*gpus, split=()):
+    def install(*gpus, split=(), mib=None):
+        def memory(gpu):
+            if gpu not in (mib or {}):
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return SimpleNamespace(total=mib[gpu] << 20)
+
         def handle(index):
             if isinstance(gpus[index], int):
                 raise pynvml.NVMLError(gpus[index])
@@ -117,6 +124,7 @@ def nvml(monkeypatch):
             "DeviceGetMaxMigDeviceCount": lambda gpu: 3,
             "DeviceGetMigDeviceHandleByIndex": instance,
             "DeviceGetUUID": str,
+            "DeviceGetMemoryInfo": memory,
         }.items():
             monkeypatch.setattr(pynvml, f"nvml{name}", stand_in)
         devices._nvml.cache_clear()
@@ -148,6 +156,40 @@ def test_a_gpu_that_nvml_has_lost_is_not_taken_for_no_gpus(nvml):
 def test_a_gpu_that_mig_has_split_is_offered_as_its_instances(nvml):
     nvml("GPU-a", "GPU-b", split=["GPU-b"])
     assert devices.offered_gpus(None, {}) == ("GPU-a", "MIG-0", "MIG-2")
+
+
+def test_each_way_to_name_a_gpu_gives_its_memory_or_the_least_that_it_may_have(nvml):
+    sizes = {"GPU-aa": 80, "GPU-bb": 40, "MIG-0": 20, "MIG-2": 10}
+    nvml("GPU-aa", "GPU-bb", "GPU-cc", split=["GPU-bb"], mib=sizes)
+
+    def mib(gpu_ids, **environment):
+        offer = make_offer(1, gpu_ids, environment=environment)
+        return {gpu: size >> 20 for gpu, size in offer.gpu_memory.items()}
+
+    assert mib(None) == {"GPU-aa": 80, "MIG-0": 20, "MIG-2": 10}
+    assert mib(["0", "1", "7", "pretend"]) == {"0": 80, "1": 10}
+    assert mib(["GPU-a", "MIG-GPU-bb/1/0"]) == {"GPU-a": 80, "MIG-GPU-bb/1/0": 10}
+    nvml("GPU-aa", "GPU-bb", mib=sizes)
+    assert mib(None, CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID") == {"0": 80}
+    assert mib(None, CUDA_VISIBLE_DEVICES="0") == {"0": 40}, "CUDA's order is not NVML's"
+
+
+@pytest.mark.parametrize(
+    ("mib", "enough", "too_much"),
+    [
+        (15109, "16GB", "16GiB"),  # T4
+        (22731, "24GB", "25GB"),  # A10G
+        (24564, "24GiB", "32GB"),  # RTX 4090
+        (40536, "40GB", "48GB"),  # A100
+        (45634, "48GB", "50GB"),  # A40
+        (11264, "11GB", "12GB"),  # RTX 2080 Ti
+        (4864, "5000MB", "6G"),  # MIG 1g.5gb
+    ],
+)
+def test_a_gpu_has_the_memory_that_it_is_sold_with(nvml, mib, enough, too_much):
+    nvml("GPU-a", mib={"GPU-a": mib})
+    requests = (ResourceRequest(1, 1, gpu_memory=bytes_in(size)) for size in (enough, too_much))
+    assert [request.slots_on(make_offer(1, None)) for request in requests] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_a_slot_with_a_gpu_never_gets_the_idle_runner_of_a_slot_without(tmp_path
     )
 
     async def race(stage):
-        plugin = Slots(stage, Scratch(tmp_path), stage, print, lambda: False)
+        plugin = Slots(stage, Scratch(tmp_path), stage, print, lambda has_gpus: False)
         late = asyncio.create_task(plugin.serve(request("late")))
         await stage.has_claimed.wait()
         await plugin.serve(request("early"))

@@ -28,6 +28,12 @@ Cpus = Annotated[
 GpuIds = Annotated[
     str | None, typer.Option("--gpu-ids", metavar="ID,ID", help="GPUs to use; by default all.")
 ]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--label", metavar="NAME", help="A label of this machine, for resources.labels; repeatable."
+    ),
+]
 Listen = Annotated[
     str | None,
     typer.Option(
@@ -44,7 +50,11 @@ Scheduler = Annotated[
 ]
 Hosts = Annotated[
     str | None,
-    typer.Option("--hosts", metavar="HOST,USER@HOST", help="Start a worker on each, with ssh."),
+    typer.Option(
+        "--hosts",
+        metavar="HOST,USER@HOST",
+        help="Start a worker on each, with ssh. HOST=LABEL+LABEL gives a host labels.",
+    ),
 ]
 RemoteCommand = Annotated[
     str | None,
@@ -80,6 +90,7 @@ def run(
     overrides: Overrides = None,
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
+    labels: Labels = None,
     update: Update = False,
     keep_results: KeepResults = False,
     redo: Redo = None,
@@ -103,6 +114,7 @@ def master(
     remote_command: RemoteCommand = None,
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
+    labels: Labels = None,
     update: Update = False,
     keep_results: KeepResults = False,
     redo: Redo = None,
@@ -128,6 +140,7 @@ def resume(
     remote_command: RemoteCommand = None,
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
+    labels: Labels = None,
     keep_results: KeepResults = False,
     redo: Redo = None,
     retry_failed: RetryFailed = False,
@@ -151,6 +164,7 @@ def worker(
     join_file: Annotated[Path, typer.Argument(metavar="JOIN_FILE", help="The run's join.json.")],
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
+    labels: Labels = None,
     scratch: Annotated[
         Path | None,
         typer.Option(
@@ -178,6 +192,7 @@ def worker(
         join_file,
         cpus=cpus,
         gpu_ids=gpu_ids,
+        labels=labels or (),
         scratch=scratch,
         cache_size=cache_size,
         wait=wait,
@@ -204,7 +219,7 @@ def set_keys(
         list[str], typer.Argument(metavar="KEY=VALUE...", help="As in steps.search.trials=50.")
     ],
 ) -> None:
-    """Change a search's trials, or a key that cannot affect results, in a run."""
+    """Change a search's trials, a key that cannot affect results, or hosts=A,B, in a run."""
     from dasktrain.cli.steer import steer
     from dasktrain.store.requests import Request
 

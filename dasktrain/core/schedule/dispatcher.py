@@ -40,8 +40,8 @@ class Dispatcher(SlotPool):
                 self.close(gang)
 
     def requests(self) -> dict[str, ResourceRequest]:
-        """The resources that a trial of each running step needs, where those are known."""
-        return {name: s.request for name, s in self.steps.items() if s.request and not s.is_over}
+        """The resources that a trial of each running step needs, as far as those are known."""
+        return {s.decisions.plan.name: s.decisions.least_request for s in self._running_steps()}
 
     # Sharing the nodes between steps
 
@@ -107,6 +107,7 @@ class Dispatcher(SlotPool):
             or gang.request not in (decisions.request, *decisions.larger_requests().values())
             or gang.fresh_process != decisions.plan.step.resources.fresh_process
             or not all(slot.node.serves(gang.step) for slot in gang.slots)
+            or not all(gang.request.suits(slot.node.offer) for slot in gang.slots)
             or any(gpu in slot.node.broken_gpus for slot in gang.slots for gpu in slot.gpu_ids)
         )
 

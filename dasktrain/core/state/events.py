@@ -102,6 +102,14 @@ class MasterStarted(Event):
     options: dict[str, Any]
 
 
+class HostsChanged(Event):
+    """The run's ssh hosts, which replace those among the last master's options."""
+
+    hosts: list[str]
+    left: list[str] = field(default_factory=list)
+    """The names of the hosts whose workers were told to leave."""
+
+
 class RunEnded(Event):
     time: float
     status: Status

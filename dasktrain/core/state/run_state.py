@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -168,6 +168,10 @@ class RunState:
                 if self.master and self.master.home != event.home:
                     self.jobs = {}  # the folder is a copy, and the jobs serve the original
                 self.master, self.status, self.message, self.end_time = event, "running", None, None
+            case events.HostsChanged():
+                assert self.master
+                hosts = {"hosts": event.hosts, "hosts_left": event.left}
+                self.master = replace(self.master, options=self.master.options | hosts)
             case events.RunEnded():
                 self.status, self.message, self.end_time = event.status, event.message, event.time
             case _:

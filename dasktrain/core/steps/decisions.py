@@ -25,6 +25,7 @@ from dasktrain.protocol.attempt_types import Progress
 from dasktrain.protocol.node_messages import Offer, per_gpu
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.schema.node_traits import bytes_in
 
 
 class StepDecisions:
@@ -90,8 +91,12 @@ class StepDecisions:
     @property
     def request(self) -> ResourceRequest | None:
         """The resources of each trial; `None` until `settle_gpus` has resolved `gpus: auto`."""
-        gpus, resources = self.state.gpus, self.plan.step.resources
-        return None if gpus is None else ResourceRequest(resources.cpus, gpus, resources.nodes)
+        return None if self.state.gpus is None else request_for(self.plan, self.state.gpus)
+
+    @property
+    def least_request(self) -> ResourceRequest:
+        """`request`, or what a node needs in any case while `gpus: auto` is unresolved."""
+        return request_for(self.plan, self.state.gpus or 0)
 
     def larger_requests(self) -> dict[TrialState, ResourceRequest]:
         """A larger resource request for each trial that ran out of memory on its share of a GPU."""
@@ -369,11 +374,20 @@ class StepDecisions:
         return events.StepEnded(time=now, status=status, message=message, kept=[])
 
 
+def request_for(plan: StepPlan, gpus: float) -> ResourceRequest:
+    resources = plan.step.resources
+    memory = bytes_in(resources.gpu_memory) if gpus else 0
+    return ResourceRequest(resources.cpus, gpus, resources.nodes, memory, tuple(resources.labels))
+
+
 def gpus_for(plan: StepPlan, settled: float | None, offers: Sequence[Offer]) -> float | None:
-    """The GPUs for each trial. `auto` is resolved once, by the first nodes that the step sees."""
+    """The GPUs for each trial. `auto` is resolved once, by the first nodes with the labels."""
     asked = plan.step.resources.gpus
     if asked != "auto":
         return asked
+    if plan.step.resources.gpu_memory:
+        return 1
+    offers = list(filter(request_for(plan, 0).suits, offers))
     if settled is not None or not offers:
         return settled
     return 1 if any(offer.gpu_ids for offer in offers) else 0

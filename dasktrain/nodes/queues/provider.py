@@ -6,11 +6,13 @@ import asyncio
 import math
 import os
 import secrets
+import sys
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dasktrain.core.slots import ResourceRequest
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import JoinedNode, Membership
 from dasktrain.nodes.provider import Need, Provider, RunAccess
@@ -19,6 +21,7 @@ from dasktrain.nodes.queues.jobs import Jobs, QueueJob
 from dasktrain.nodes.queues.ordering import FailureStreak, Host, PartitionOption
 from dasktrain.nodes.queues.system import State, job_script
 from dasktrain.protocol.node_messages import Offer
+from dasktrain.spec.schema.node_traits import bytes_in
 from dasktrain.spec.schema.queues import Partition, Queues
 
 _TICK_SECONDS = 0.2
@@ -69,6 +72,12 @@ class QueueProvider(Provider):
 
     def expected(self) -> list[Offer]:
         return super().expected() + list(self._offers.values())
+
+    def _describe(self, request: ResourceRequest, offer: Offer) -> str:
+        if offer not in self._offers.values():
+            return super()._describe(request, offer)
+        memory = offer.gpu_memory if self._partitions[offer.host].gpu_memory else {}
+        return f"jobs with {replace(offer, gpu_memory=memory)}"
 
     def want(self, need: Need) -> str | None:
         self._wanted[need.step] = need
@@ -323,7 +332,8 @@ class QueueProvider(Provider):
         unmet = self._unmet_needs(job, node)
         for step in (need.step for need in unmet if need.step not in usage.failed_steps):
             usage.failed_steps.add(step)
-            why = node.unfit.get(step) or self._missing_gpus(job, node) or f"it has {node.offer}"
+            offered = f"it has {self._wanted[step].request.describe(node.offer)}"
+            why = node.unfit.get(step) or self._missing_gpus(job, node) or offered
             self._count_failure(
                 job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}"
             )
@@ -350,5 +360,10 @@ class QueueProvider(Provider):
 
 
 def _offer_of(partition: Partition) -> Offer:
-    """The cores and GPUs that a job of this partition is expected to offer as a node."""
-    return Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
+    """What a job of this partition is expected to offer as a node.
+
+    GPUs of unstated memory count as large enough, until the partition's jobs have shown otherwise.
+    """
+    gpu_ids, labels = tuple(map(str, range(partition.gpus))), tuple(partition.labels)
+    memory = dict.fromkeys(gpu_ids, bytes_in(partition.gpu_memory) or sys.maxsize)
+    return Offer(partition.name, partition.cores, gpu_ids, gpu_memory=memory, labels=labels)

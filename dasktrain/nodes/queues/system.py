@@ -207,4 +207,5 @@ def job_script(
         options += f' --gpus {partition.gpus} --cards="{gpu_ids}"'
         if names := {key: str(gpu) for key, gpu in partition.gpu_names.items()}:
             options += f" --names={shlex.quote(json.dumps(names))}"
+    options += "".join(f" --label {label}" for label in partition.labels)
     return "\n".join([*lines, f"exec {shlex.join(worker)} \\", f"    {options}", ""])

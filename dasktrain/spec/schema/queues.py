@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dasktrain.spec.schema.node_traits import GpuMemory, Label
 from dasktrain.spec.schema.settings import Count, Settings, Text, must_be, refuse
 
 _SHARE_TOLERANCE = 0.011  # so that thirds can be written as 0.33
@@ -48,6 +49,8 @@ class Partition(JobSettings):
     name: Name
     cpus: Count | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
+    gpu_memory: GpuMemory | None = None
+    labels: list[Label] = []
     memory: Memory | None = None
     share: Annotated[float, Field(gt=0, le=1)] | None = None
 

@@ -145,6 +145,31 @@ def test_a_job_that_joins_while_the_queue_is_slow_to_answer_is_kept(world):
     assert not world.saying("giving back")
 
 
+def test_jobs_go_only_to_partitions_that_may_have_the_labels_and_the_gpu_memory(world):
+    partitions = [
+        {"name": "small", "gpus": 1, "gpu_memory": "16GB", "labels": ["ssd"]},
+        {"name": "unlabelled", "gpus": 1, "gpu_memory": "80GB"},
+        {"name": "unstated", "gpus": 1, "labels": ["ssd"]},
+    ]
+    world.demand = 0
+    world.more_needs = [Need("big", 1, ResourceRequest(1, 1, 1, 40 * 10**9, ("ssd",)), 3)]
+
+    def story():
+        yield from range(3)
+        assert [job.queue for job in world.run.jobs.values()] == ["unstated"] * 3
+        lack = world.provider.lack(ResourceRequest(1, 1, labels=("sdd",)))
+        assert "small: jobs with 1 core, GPUs 0 of 16GB, labels ssd" in lack
+        assert "unstated: jobs with 1 core, GPUs 0, labels ssd" in lack
+        name = next(iter(world.queue))
+        offer = Offer("host", 1, ("0",), name, gpu_memory={"0": 24 * 10**9}, labels=("ssd",))
+        world.nodes.hello(Hello(name, offer, name))
+        yield from range(2)
+        assert world.saying("cannot do the step: it has 1 core, GPUs 0 of 24GB")
+        assert name not in world.queue
+
+    world.master(story(), partitions=partitions, jobs=3)
+
+
 def test_a_node_of_a_partition_that_is_no_longer_listed_is_sent_away(world):
     world.master(range(3))
     (old,) = world.queue
