@@ -14,7 +14,7 @@ from dasktrain.nodes.options import Options
 from tests.documents import page
 from tests.harness import DASKTRAIN
 
-_LAUNCH = "--cpus --gpu-ids --keep-results --redo --retry-failed --dashboard"
+_LAUNCH = "--cpus --gpu-ids --label --keep-results --redo --retry-failed --dashboard"
 _NODES = "--listen --hosts --remote-command --scheduler"
 FLAGS = {
     "init": "",
@@ -22,7 +22,7 @@ FLAGS = {
     "run": f"{_LAUNCH} --out --set --update --smoke",
     "master": f"{_LAUNCH} --out --set --update {_NODES}",
     "resume": f"{_LAUNCH} --project {_NODES}",
-    "worker": "--cpus --gpu-ids --scratch --cache-size --wait --address",
+    "worker": "--cpus --gpu-ids --label --scratch --cache-size --wait --address",
     "stop": "",
     "set": "",
     "status": "--json --watch",

@@ -139,9 +139,8 @@ def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_gpu(fun
 def test_two_runs_whose_trials_need_most_threads_take_turns_and_a_kill_frees_them(functions):
     functions.pipeline(step("fit", 1, 3, cpus=3), node_timeout=5)
     cluster = StockCluster(functions)
-    cluster.start_worker("--no-nanny", "--resources", "ssd=1", threads=4).until_it_says(
-        "Registered"
-    )
+    worker = cluster.start_worker("--no-nanny", "--resources", "ssd=1", threads=4)
+    worker.until_it_says("Registered")
     before = cluster.look()
 
     def start(name, *keys):
@@ -166,6 +165,7 @@ def test_two_runs_whose_trials_need_most_threads_take_turns_and_a_kill_frees_the
     seen = [json.loads((r.folder / "seen.json").read_text()) for run in runs for r in run["fit"].records]  # fmt: skip
     assert (len(seen), most_on_one_gpu(seen)) == (6, 1), "no two trials ran at once"
     cluster.until_it_looks_like(before)
+    assert "Traceback" not in worker.output + cluster.scheduler.output
 
 
 def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it(functions):

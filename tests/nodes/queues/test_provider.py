@@ -163,7 +163,7 @@ def test_jobs_go_only_to_partitions_that_may_have_the_labels_and_the_gpu_memory(
         name = next(iter(world.queue))
         offer = Offer("host", 1, ("0",), name, gpu_memory={"0": 24 * 10**9}, labels=("ssd",))
         world.nodes.hello(Hello(name, offer, name))
-        yield from range(2)
+        yield from range(20)
         assert world.saying("cannot do the step: it has 1 core, GPUs 0 of 24GB")
         assert name not in world.queue
 

@@ -40,6 +40,14 @@ def until(slurm, job, condition):
     return wait_until(met)
 
 
+def test_a_step_with_labels_runs_in_the_partition_that_has_them(slurm, project):
+    partitions = {"name": "gpu", "gpus": 1}, {"name": "cpu", "labels": ["ssd"]}
+    project.pipeline(project.search(1, resources={"labels": ["ssd"]}), queues=queues(*partitions))
+    project.open_gate()
+    assert "joined with 1 core, no GPU, labels ssd" in slurm.master().ends()
+    assert [seen["SLURM_JOB_PARTITION"] for seen in project.at(0)] == ["cpu"]
+
+
 def test_a_master_in_a_job_keeps_the_shares_and_continues_on_requeue(slurm, project):
     partitions = {"name": "gpu", "gpus": 1, "share": 0.75}, {"name": "cpu", "share": 0.25}
     project.pipeline(
