@@ -1,4 +1,4 @@
-"""Five runs that share one machine's GPUs: how busy the GPUs stay, and how even the shares are."""
+"""Runs that share one machine's GPUs: how busy and even they stay, and how soon they pass on."""
 
 import contextlib
 import secrets
@@ -7,8 +7,10 @@ import time
 from benchmarks.bench import Unmeasurable, fresh_project
 from benchmarks.races import Setup
 from benchmarks.scale import Figures
-from dasktrain.core.state.events import AttemptStarted
+from dasktrain.core.state.events import AttemptStarted, CheckpointSaved, StepOpened
+from tests.gates import Gates
 from tests.harness import Project, wait_until
+from tests.lab_steps import stubborn, trainer
 
 _RUNS, _GPUS = 5, 16
 
@@ -23,6 +25,7 @@ def sharing(setup: Setup) -> str:
         figures.add(f"{_RUNS} runs: GPUs busy, %", 100 * sum(shares) / _GPUS)
         figures.add("GPUs of the run with the fewest, on average", min(shares))
         figures.add("GPUs of the run with the most, on average", max(shares))
+        figures.add("a higher priority takes four trainers' GPUs in, s", _seconds_to_pre_empt())
     return figures.table()
 
 
@@ -54,3 +57,21 @@ def _slept(project: Project, seconds: float, start: float, end: float) -> float:
         raise Unmeasurable("a trial failed or ran twice")
     begins = [report["began"] for record in records for report in record.history]
     return sum(max(0, min(began + seconds, end) - max(began, start)) for began in begins)
+
+
+def _seconds_to_pre_empt() -> float:
+    """From the opening of an urgent step, until it runs on the four GPUs of four trainers."""
+    gpu_ids = ("--gpu-ids", ",".join(f"GPU-{secrets.token_hex(4)}" for _ in range(4)))
+    source = "tests/sample_projects/lab"
+    with fresh_project(source) as low, fresh_project(source) as high:
+        low.pipeline(trainer(repeats=4))
+        high.pipeline(stubborn("urgent", 4), priority=1)
+        (training := Gates(low)).hold("trainer")
+        (urgent := Gates(high)).hold("urgent")
+        first = low.start_run(*gpu_ids, cpus=4)
+        first.until(lambda: len({line.split()[2] for line in training.notes}) == 4)
+        high.start_run(*gpu_ids, cpus=4).until(lambda: len(urgent.notes) == 4)
+        seconds: float = time.time() - high.events("urgent", StepOpened)[0].time
+        if sum(each.step > 0 for each in low.events("trainer", CheckpointSaved)) < 4:
+            raise Unmeasurable("a trainer was killed before it had saved")
+        return seconds

@@ -82,7 +82,7 @@ class Trial(ABC):
 
     @property
     def stopping(self) -> bool:
-        """Whether the run or the node is stopping. Take a checkpoint then, and return.
+        """Whether the trial is being stopped or pre-empted. Take a checkpoint then, and return.
 
         The trial has the pipeline's `grace` for that, and resumes from the checkpoint later.
         A function that has never read this in its main thread is ended at once instead.

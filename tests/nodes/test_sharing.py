@@ -11,27 +11,11 @@ import torch
 
 from dasktrain.core.state.events import AttemptLost, AttemptStarted
 from tests.harness import require, wait_until
+from tests.lab_steps import STEPS, TRAINER, step, stubborn, trainer
 from tests.machines import Lan
 from tests.nodes.test_gpus import unique_ids
 from tests.stock_dask import StockCluster
 from tests.users import User
-
-STEPS = 1500
-TRAINER = {"epochs": 3, "batch_size": 1, "loss": "mse", "optimizer": {"type": "adam", "lr": 0.01}}
-TRAINER |= {"device": "cpu", "callbacks": ["work:NoteSteps"]}
-
-
-def step(name, **keys):
-    work = {} if keys.keys() & {"model", "command"} else {"function": f"work:{name}"}
-    return {"name": name, "type": "train", "from": None, "after": [], "retries": 0, **work, **keys}
-
-
-def trainer(name="trainer", **keys):
-    return step(name, model="work:model", data="work:data", trainer=TRAINER, seed=1, **keys)
-
-
-def stubborn(name, repeats=1):
-    return step(name, function="work:stubborn", params={"name": name}, repeats=repeats)
 
 
 class Local:
