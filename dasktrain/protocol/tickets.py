@@ -74,5 +74,7 @@ class Machine:
     name: str
     """An id that is equal for all the nodes that share GPU locks."""
     tickets: tuple[Ticket, ...] = ()
-    occupied: Mapping[str, str] = field(default_factory=dict)
-    """The GPUs that no ticket can claim, each with what uses it."""
+    programs: Mapping[str, str] = field(default_factory=dict)
+    """The GPUs that other programs use, each with the program."""
+    suspended: Mapping[str, str] = field(default_factory=dict)
+    """The GPUs of the runs that no longer renew their tickets, each with the run."""

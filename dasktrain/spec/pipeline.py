@@ -324,6 +324,7 @@ class PipelineSpec(Settings):
     grace: Annotated[float, Field(ge=0)] = _DEFAULT_GRACE
     queues: Queues | None = None
     priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
+    use_busy_gpus: bool = False
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:

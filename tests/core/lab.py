@@ -126,9 +126,9 @@ class LabRun:
         faults.node_lost(self.dispatcher, node, "lost", self._lab.now)
         self._join(node.name)
 
-    def set_priority(self, priority):
+    def set(self, **keys):
         stored = self.state.inputs.stored
-        self.state.apply(dataclasses.replace(stored, pipeline=stored.pipeline | {"priority": priority}))  # fmt: skip
+        self.state.apply(dataclasses.replace(stored, pipeline=stored.pipeline | keys))  # fmt: skip
 
     @property
     def priority(self):

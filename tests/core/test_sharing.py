@@ -111,13 +111,17 @@ def test_gpus_that_a_run_has_no_cores_for_stay_with_the_others():
     assert (shares(low, high), len(lab.preemptions)) == ([3, 1], 1)
 
 
-def test_a_gpu_of_another_program_is_passed_over_until_it_is_free():
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_gpu_of_another_program_is_passed_over_until_that_ends_or_the_user_allows_it(ends):
     lab = Lab(a=2)
     lab.occupied["a"]["0"] = "bob's python"
     run = lab.start(fit())
     lab.advance(20)
     assert (run.gpus, run.dispatcher.nodes[0].obstacles) == (1, {"0": "bob's python"})
-    lab.occupied.clear()
+    if ends:
+        lab.occupied.clear()
+    else:
+        run.set(use_busy_gpus=True)
     lab.until(lambda: run.gpus == 2, 5)
 
 
@@ -156,7 +160,7 @@ def _disturb(lab, dice, times):
             elif action == "node":
                 run.lose_a_node()
             else:
-                run.set_priority(dice.randint(0, 2))
+                run.set(priority=dice.randint(0, 2))
         lab.advance(dice.randint(0, 6))
 
 

@@ -139,7 +139,8 @@ def test_only_gpus_that_another_program_really_uses_are_occupied(gpus):
     machine = asyncio.run(MachineWatch(devices.make_offer(1, None, environment={}), print).first_look())  # fmt: skip
     assert machine.tickets == (TICKET,)
     busy = ("GPU-full", "GPU-loaded", "GPU-unknown-size")
-    assert machine.occupied == dict.fromkeys(busy, f"process {ELSEWHERE}")
+    assert tuple(machine.programs) == busy
+    assert all(who.startswith(f"process {ELSEWHERE}") for who in machine.programs.values())
 
 
 def test_top_shows_load_memory_runs_programs_and_waiters_as_text(gpus, capsys):

@@ -16,6 +16,7 @@ from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.protocol.tickets import Ticket
+from dasktrain.spec.pipeline import PipelineSpec
 
 BACKOFF_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a GPU that was locked, is tried again."""
@@ -180,8 +181,9 @@ class SlotPool:
         return sum(len(lease.trials) for lease in self._leases.values())
 
     @property
-    def priority(self) -> int:
-        return next((step.decisions.plan.pipeline.priority for step in self.steps.values()), 0)
+    def pipeline(self) -> PipelineSpec | None:
+        """The run's current pipeline, once a step has begun."""
+        return next((step.decisions.plan.pipeline for step in self.steps.values()), None)
 
     def has_slots(self, step: str) -> bool:
         return any(slot.gang.step == step for slot in self.slots.values())

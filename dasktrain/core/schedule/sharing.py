@@ -36,6 +36,8 @@ class _Site:
     """The run's nodes on one machine."""
 
     machine: Machine
+    occupied: dict[str, str]
+    """The GPUs that no ticket can claim, each with what uses it."""
     nodes: list[NodeState] = field(default_factory=list)
     wishes: list[_Wish] = field(default_factory=list)
 
@@ -55,9 +57,10 @@ class Sharing:
         self.is_contested = False
         """Whether another run waits for GPUs on one of the machines."""
         self._sites: dict[str, _Site] = {}
+        self._priority = pool.pipeline.priority if pool.pipeline else 0
         for node in pool.nodes:
-            if node.machine:
-                self._sites.setdefault(node.machine.name, _Site(node.machine)).nodes.append(node)
+            if machine := node.machine:
+                self._sites.setdefault(machine.name, self._site_of(machine)).nodes.append(node)
         self._fitting = {demand: self._nodes_for(demand) for demand in demands}
         self._starved = self._starved_demands()
         for site in self._sites.values():
@@ -101,6 +104,11 @@ class Sharing:
             users, suitable = self.access.users[node], demand.request.suitable_gpus(node.offer)
             yield from ((node, gpu, users[gpu]) for gpu in suitable if gpu in users)
 
+    def _site_of(self, machine: Machine) -> _Site:
+        pipeline = self._pool.pipeline
+        programs = {} if pipeline and pipeline.use_busy_gpus else machine.programs
+        return _Site(machine, {**programs, **machine.suspended})
+
     # What the run holds and wants
 
     def _nodes_for(self, demand: Demand) -> list[NodeState]:
@@ -124,7 +132,7 @@ class Sharing:
             if most < 1 or node in demand.avoided or node not in self._fitting[demand]:
                 continue
             usable = (gpu for gpu in request.suitable_gpus(node.offer) if gpu not in unusable)
-            names = tuple(n for n in map(node.lock_name, usable) if n not in site.machine.occupied)
+            names = tuple(n for n in map(node.lock_name, usable) if n not in site.occupied)
             size = request.gpu_count
             if count := min(math.ceil(most / per_gpu(request.gpus)), len(names) // size):
                 yield _Wish(demand, node, Want(names, size, count, demand in self._starved))
@@ -142,7 +150,7 @@ class Sharing:
         waiting = next(iter(self._starved or [wish.demand for wish in site.wishes]), None)
         return replace(
             pool.owner,
-            priority=pool.priority,
+            priority=self._priority,
             holds=tuple(self._hold(gpus, slots) for gpus, slots in by_gpus.items()),
             wants=tuple(wants),
             since=(pool.steps[waiting.step].waits_since or 0) if waiting else 0,
@@ -175,7 +183,7 @@ class Sharing:
     def _ask(self, site: _Site) -> None:
         run, machine = self._pool.owner.run, site.machine
         others = [ticket for ticket in machine.tickets if ticket.run != run]
-        if not (others or machine.occupied):
+        if not (others or site.occupied):
             return
         self.is_contested |= any(ticket.wants for ticket in others)
         own = self._ticket(site, [wish.want for wish in site.wishes])
@@ -189,8 +197,8 @@ class Sharing:
             users, delays = self.access.users[node], self.access.delays[node]
             for gpu in node.offer.gpu_ids:
                 name = node.lock_name(gpu)
-                if name in machine.occupied:
-                    users[gpu] = machine.occupied[name]
+                if name in site.occupied:
+                    users[gpu] = site.occupied[name]
                 elif name in holds:
                     holder, hold = holds[name]
                     users[gpu] = str(holder)

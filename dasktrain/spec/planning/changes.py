@@ -13,7 +13,7 @@ _NO_EFFECT_ON_RESULTS = {
     *("secrets", "backup_seconds", "notify"),
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # the files' contents are compared instead
-    *("writable", "may_differ", "priority"),
+    *("writable", "may_differ", "priority", "use_busy_gpus"),
 }
 _STEP_KEYS_WITHOUT_EFFECT = {
     "after",

@@ -75,7 +75,7 @@ class MachineWatch:
             if is_frozen
         }
         tickets = tuple(ticket for ticket, is_frozen in others if not is_frozen)
-        return Machine(devices.machine_name(), tickets, self._programs | frozen)
+        return Machine(devices.machine_name(), tickets, self._programs, frozen)
 
     def _follow_programs(self) -> None:
         """Note the programs on the GPUs that no run holds. A sick driver can hang NVML's calls."""
@@ -95,4 +95,8 @@ def _occupants(gpus: Collection[str]) -> dict[str, str]:
     with contextlib.suppress(psutil.Error):
         own.update(process.pid for process in psutil.Process().parents() if handles)
     found = {gpu: measure(handle).occupant(own) for gpu, handle in handles.items()}
-    return {gpu: str(program) for gpu, program in found.items() if program}
+    return {
+        gpu: f"{program}, which only use_busy_gpus would run beside"
+        for gpu, program in found.items()
+        if program
+    }
