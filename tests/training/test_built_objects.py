@@ -1,5 +1,6 @@
 """Layers that build objects and hooks while they train."""
 
+import io
 import signal
 
 import pytest
@@ -71,6 +72,40 @@ class Compiling(FirstUse):
         self.use = torch.compile(nn.functional.silu, backend="eager")
 
 
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class DotDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Delegating(FirstUse):
+    def build(self, x):
+        self.first, self.settings = Wrapper(x), DotDict(scale=2)
+        self.settings.shift = 1
+
+    def use(self, x):
+        return x * self.settings.scale + self.settings.shift + self.first.mean().detach()
+
+
+class Functional(FirstUse):
+    def build(self, x):
+        self.template = [nn.Linear(7, 7, device="meta")]
+
+    def use(self, x):
+        return torch.func.functional_call(self.template[0], dict(self[0].named_parameters()), x)
+
+
+def loaded_script():
+    torch.jit.save(torch.jit.script(nn.Linear(7, 7)), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
 class Recurrent(nn.GRU):
     def forward(self, x):
         return super().forward(x)[0]
@@ -108,6 +143,9 @@ LAYERS = {
     "kinds of hooks": Recording,
     "hooks that are removed": WarmingUp,
     "a compiled function": Compiling,
+    "objects with a __getattr__": Delegating,
+    "a module on the meta device": Functional,
+    "a file of TorchScript": loaded_script,
     "lazy modules": lambda: nn.Sequential(nn.LazyLinear(7), nn.LazyBatchNorm1d()),
     "weight norm of an RNN": lambda: nn.utils.parametrizations.weight_norm(Recurrent(7, 7), "weight_hh_l0"),
     "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(7, 7)),
@@ -128,6 +166,7 @@ def resumes_exactly(trial, layer, **settings):
     assert broken.flaw is None
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_resumed_trial_has_the_same_bits(trial, layer):
     if layer == "transformers":

@@ -15,7 +15,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Container, Mapping
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -151,7 +151,7 @@ def objects_in(layers: Mapping[str, nn.Module]) -> _Objects:
         for name, value in _attributes_of(layer).items():
             if isinstance(value, nn.Parameter):
                 hooks[name] = hooks_of(value)
-            elif not (name in MODULE_NAMES or is_data(value) or _has_weights(value)):
+            elif not (name in MODULE_NAMES or is_data(value) or _is_the_models(value)):
                 found[key, name, None] = value
         found |= {(key, name, n): x for name, each in hooks.items() for n, x in each.items()}
     return found
@@ -162,10 +162,11 @@ def _attributes_of(layer: nn.Module) -> dict[str, Any]:
     return vars(layer) | dict(layer.named_children()) | dict(tensors)
 
 
-def _has_weights(value: object) -> bool:
+def _is_the_models(value: object) -> bool:
+    """Whether `value` has weights, or is a method that TorchScript has cached on first use."""
     if isinstance(value, nn.Module):
         return next(value.parameters(), next(value.buffers(), None)) is not None
-    return isinstance(value, Tensor)
+    return isinstance(value, Tensor | torch.ScriptMethod)
 
 
 def _held_by(callback: object) -> list[Any]:
@@ -192,7 +193,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(each, _HookKey):
             is_first = each in self._first_hooks
             return ("hook", self._first_hooks.index(each)) if is_first else ("new hook", int(each))
-        if isinstance(each, Tensor):
+        if isinstance(each, Tensor) and not each.is_meta:
             self.tensors.append(each)
             return "tensor", len(self.tensors) - 1
         return None
@@ -214,7 +215,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             ):
                 parts = name, each.__code__, each.__defaults__, each.__closure__
                 return _function, parts, (vars(each), {"__kwdefaults__": each.__kwdefaults__})
+        kind = type(each)
+        is_delegating = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
+        if is_delegating and not isinstance(each, type | ModuleType):
+            # Unpickling would ask the empty object for `__setstate__`, which few of them survive.
+            reduced = each.__reduce_ex__(self.proto)
+            if isinstance(reduced, tuple) and len(reduced) == 5:
+                return *reduced, _set_state
         return super().reducer_override(each)
+
+
+def _set_state(target: object, state: Any) -> None:
+    """What pickle does without a `__setstate__`. Checkpoints refer to this function by its name."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
 
 
 def _function(module: str, code: Any, defaults: Any, closure: Any) -> FunctionType:
