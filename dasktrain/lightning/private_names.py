@@ -43,6 +43,7 @@ _TRAINER_ATTRIBUTES = {
         *("_resuming_from_checkpoint", "on_iteration_done", "on_run_end", "on_run_start"),
     ),
     "fit_loop.epoch_loop": ("_results", "_should_check_val_fx", "advance", "on_advance_end"),
+    "fit_loop.epoch_loop.val_loop": ("on_run_start",),
 }
 """The attributes that the callback reads or wraps, except those that exist only in training."""
 

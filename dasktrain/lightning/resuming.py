@@ -135,7 +135,14 @@ class ResumableFit:
 
     def _check_sanity(self, validate: Callable[[], None]) -> None:
         before = objects_in(self._layers())
+
+        def begin(call_hooks: Callable[[], None]) -> None:
+            before.update(objects_in(self._layers()))  # the data that `val_dataloader` has loaded
+            call_hooks()
+
+        self._wrap(loop := self._loop.epoch_loop.val_loop, "on_run_start", begin)
         validate()
+        del loop.on_run_start
         after = objects_in(self._layers())
         self._early = {id(x): x for place, x in after.items() if before.get(place) is not x}
 

@@ -13,7 +13,7 @@ import torchmetrics
 from lightning.pytorch import callbacks
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from dasktrain.errors import TrialError
 from dasktrain.lightning import TrialCallback
@@ -373,6 +373,19 @@ def tells_of_a_flaw(folder, name):
     assert "module.layers.3.noise" in trial.flaw
 
 
+def leaves_out_the_validation_data(folder, name):
+    class Loading(Net):
+        def val_dataloader(self):
+            self.val_set = TensorDataset(torch.zeros(2_000_000, 1))
+            return DataLoader(self.val_set, batch_size=2, collate_fn=lambda rows: rows[0][0])
+
+    trial = FileTrial(folder)
+    settings = {"max_epochs": 2, "limit_val_batches": 1, "enable_checkpointing": False}
+    trainer = L.Trainer(callbacks=[TrialCallback(trial)], logger=False, **settings)
+    trainer.fit(Loading(trial, (), 0), shuffled())
+    assert (size := (folder / "checkpoint").stat().st_size) < 1_000_000, size
+
+
 def refuses_shards(folder, name):
     class Sharded(Net):
         def configure_model(self):
@@ -385,7 +398,7 @@ def refuses_shards(folder, name):
 
 CHECKS = dict.fromkeys(CASES, stops) | dict.fromkeys(SCORED, scores_its_model)
 CHECKS |= {"kills": kills, "earlier checkpoints": earlier_checkpoints, "shards": refuses_shards}
-CHECKS["a flaw"] = tells_of_a_flaw
+CHECKS |= {"a flaw": tells_of_a_flaw, "validation data": leaves_out_the_validation_data}
 
 if __name__ == "__main__":
     import gc
