@@ -28,6 +28,7 @@ _SETTINGS = re.compile(
     r"|(CUDA|CUBLAS|NCCL|GLOO|PYTORCH|TORCH)_\w+|WANDB_MODE|MLFLOW_EXPERIMENT_NAME)"
 )
 """The variables that choose a run's programs, libraries and devices."""
+_SECRET_WORD = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASS\w*|PIN|AUTH|CRED\w*)(_|$)")
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ class Startup:
     variables: dict[str, str]
     """Only `_SETTINGS` and the paths of files or folders, as any other value might be a secret."""
     withheld: list[str]
-    """The names of those that are secrets all the same, which the next master has to inherit."""
+    """The names of those that may be secrets all the same, which the next master inherits."""
 
     @classmethod
     def here(cls, secrets: Collection[str]) -> Startup:
         wanted = {k: v for k, v in os.environ.items() if _SETTINGS.fullmatch(k) or _is_path(v)}
-        withheld = [name for name, value in wanted.items() if may_be_secret(name, value, secrets)]
+        withheld = [name for name, value in wanted.items() if _is_suspect(name, value, secrets)]
         variables = {name: value for name, value in wanted.items() if name not in withheld}
         os.umask(umask := os.umask(0o077))
         return cls(sys.executable, psutil.Process().cwd(), umask, variables, withheld)
@@ -56,6 +57,14 @@ class Startup:
             name for name in os.environ if name in self.withheld or not _SETTINGS.fullmatch(name)
         )
         return {name: os.environ[name] for name in own} | self.variables
+
+
+def _is_suspect(name: str, value: str, secrets: Collection[str]) -> bool:
+    if may_be_secret(name, value, secrets):
+        return True
+    if name.endswith("PATH") and name != "PYTHONPATH":  # it may be the path of a webhook's URL
+        return not any(map(os.path.exists, value.split(os.pathsep)))
+    return bool(_SECRET_WORD.search(name)) and not _is_path(value)
 
 
 def _is_path(value: str) -> bool:

@@ -303,10 +303,15 @@ def test_a_deleted_run_is_forgotten_but_not_one_on_a_disk_that_is_not_mounted(re
 def test_no_credential_is_stored_with_the_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHON_INDEX", "https://me:made-up@example.org")
     monkeypatch.setenv("TORCH_API_KEY", "made-up-1234")
-    monkeypatch.setenv("DATA", str(tmp_path))
-    variables = registry.Startup.here([]).variables
-    assert "made-up" not in str(variables)
-    assert variables["DATA"] == str(tmp_path)
+    for name in ("WEBHOOK_PATH", "PYTORCH_S3_KEY", "PYTHONANYWHERE_PASS", "LC_PIN"):
+        monkeypatch.setenv(name, "/made-up")
+    kept = {"DATA": str(tmp_path), "PYTHONPATH": "src", "CPATH": f"/gone:{tmp_path}", "LC_ALL": "C"}
+    for name, value in kept.items():
+        monkeypatch.setenv(name, value)
+    startup = registry.Startup.here([])
+    assert "made-up" not in str(startup)
+    assert kept.items() <= startup.variables.items()
+    assert startup.environment()["WEBHOOK_PATH"] == "/made-up"
 
 
 @pytest.mark.parametrize(
