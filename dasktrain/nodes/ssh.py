@@ -159,6 +159,8 @@ class SshProvider(Provider):
                 host.problem, host.is_given_up, host.retry_at = None, False, 0.0
                 self._nodes.forget(name)
                 self._nodes.expect(name, _JOIN_SECONDS)
+            if host.connection and not nodes and labels != host.labels:
+                host.connection.is_unwanted = True  # its worker would join with the old labels
             for node in nodes:
                 own = (label for label in node.offer.labels if label not in host.labels + labels)
                 node.offer = replace(node.offer, labels=(*own, *labels))

@@ -87,6 +87,14 @@ def test_a_drained_host_is_dismissed_only_without_slots_and_the_step_waits_for_i
     assert "waiting" in hosts.provider.want(ONE_GPU)
 
 
+def test_a_host_that_gets_other_labels_while_it_joins_is_connected_again():
+    hosts = Hosts("a", "b")
+    for host in hosts._hosts.values():
+        host.connection = ssh._Connection(host, hosts.nodes, None, None)
+    hosts.provider.set_hosts(["a=a100", "b"])
+    assert [host.connection.is_unwanted for host in hosts._hosts.values()] == [True, False]
+
+
 def test_a_host_that_was_given_up_is_tried_again_once_it_is_named():
     hosts = Hosts("good", "locked")
     hosts.join("good")
