@@ -25,6 +25,7 @@ from transformers import (
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import SaveStrategy
 
+from dasktrain import heartbeat
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.isolation.patches.patching import wrap
 from dasktrain.protocol.trial_files import OWN_FOLDER
@@ -193,6 +194,7 @@ class TrialCallback(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        heartbeat.beat()
         if self._agree_to_stop(args):
             control.should_save = True
             if args.save_strategy == SaveStrategy.BEST:  # an evaluation would call the save off
@@ -219,6 +221,9 @@ class TrialCallback(TrainerCallback):
             control.should_evaluate |= state.global_step > self._evaluated_at  # the final weights
         if self._was_over:
             control.should_evaluate = control.should_save = False
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        heartbeat.beat()
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any

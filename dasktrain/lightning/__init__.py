@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch.nn.parameter import is_lazy
 
+from dasktrain import heartbeat
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.lightning.private_names import check_trainer
 from dasktrain.lightning.resuming import Finders, ResumableFit
@@ -164,6 +165,7 @@ class TrialCallback(Callback):
         return state | own | found
 
     def _after_step(self, trainer: Trainer, validates_next: bool) -> None:
+        heartbeat.beat()
         is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds or (
             validates_next and self._validation_seconds > _LONG_VALIDATION_SECONDS
         )
@@ -181,6 +183,7 @@ class TrialCallback(Callback):
         self._validating_since, self._is_first_batch = time.monotonic(), True
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        heartbeat.beat()
         if self._is_first_batch and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated, self._is_first_batch = _checksum(trainer.lightning_module), False
             self._best.note_validated(trainer.lightning_module)

@@ -230,3 +230,40 @@ def test_a_hung_rank_shows_its_stack_and_the_trial_resumes(project, gates, kind,
     assert "in hold\n" in before
     assert before.count("dasktrain: it stalled") == nodes
     assert "from the start" not in after
+
+
+LIGHTNING = """
+    import time
+    import lightning, torch
+    from dasktrain.lightning import TrialCallback
+
+    class Slow(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            time.sleep(0.4)
+            return self.layer(batch).sum()
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    torch.optim.SGD(Slow().parameters())  # it imports for seconds
+
+    def train(trial):
+        rows = torch.utils.data.DataLoader(torch.ones(20, 1))
+        quiet = {"logger": False, "enable_progress_bar": False}
+        lightning.Trainer(max_epochs=1, callbacks=[TrialCallback(trial)], **quiet).fit(Slow(), rows, rows)
+"""
+
+
+def test_lightning_is_not_stalled_within_a_long_epoch_or_validation(hangs):
+    pytest.importorskip("lightning")
+    hangs.write("slow.py", LIGHTNING)
+    hangs.pipeline(fit(function="slow:train", stall=5, retries=0))
+    hangs.run()
+    assert not losses(hangs)
