@@ -54,6 +54,7 @@ def test_a_ticket_counts_while_its_writer_lives_and_is_posted_again_if_removed(f
         {"since": 0},
         {"since": float("nan")},
         {"nodes": -1},
+        {"nodes": 10**30},
         {"folder": "x" * 10**6},
         {"holds": [{"gpus": [], "stops": 1}]},
         {"holds": [{"gpus": ["0"], "stops": 9}]},

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 FOLDER = "dasktrain-tickets"
 _MAX_BYTES = 1 << 18
 _MAX_GPUS = 1024
+_MAX_NODES = 100_000
 _MAX_TEXT = 4096
 _FROZEN_SECONDS = 10
 
@@ -150,7 +151,7 @@ def _is_plausible(ticket: Ticket) -> bool:
         abs(ticket.priority) <= MAX_PRIORITY
         and (not ticket.wants or time.time() / 2 < ticket.since < 2 * time.time())
         and math.isfinite(ticket.since)
-        and ticket.nodes >= 1
+        and 1 <= ticket.nodes <= _MAX_NODES
         and ticket.elsewhere >= 0
         and max(len(gpus), len(sets)) <= _MAX_GPUS
         and all(0 < len(names) == len(set(names)) for names in sets)
