@@ -105,8 +105,10 @@ class Membership:
 
     def machine_changed(self, call: MachineChanged) -> None:
         if node := self._nodes.get(call.node):
-            node.machine, node.saving_leases = call.machine, call.saving_leases
-            self.on_change()
+            before, node.machine = node.machine, call.machine
+            node.saving_leases = call.saving_leases  # changes with each trial, and is not urgent
+            if before != call.machine:
+                self.on_change()
 
     def wake(self, name: str) -> None:
         """Answer a node's heartbeat now, since its instructions have changed."""

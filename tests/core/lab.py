@@ -97,6 +97,7 @@ class LabRun:
         self.state = RunState.beginning(inputs_of(pipeline(*steps, priority=priority)).stored)
         self._worked, self._starts = Counter(), 0
         self.notices = set()
+        self.start_seconds = [0, 0.5]
         self.resume()
 
     def resume(self):
@@ -156,7 +157,9 @@ class LabRun:
 
     def _carry_out(self, order):
         if isinstance(order, pool.OpenSlot):
-            self._runners[order.slot] = Runner(self._lab.now + self._lab.dice.choice([0, 0.5]))
+            self._runners[order.slot] = Runner(
+                self._lab.now + self._lab.dice.choice(self.start_seconds)
+            )
         elif isinstance(order, pool.Notice):
             self.notices.add(order.text)
 

@@ -5,6 +5,9 @@ import random
 import pytest
 
 from dasktrain.core.schedule.allotment import allot
+from dasktrain.core.slots import NodeState
+from dasktrain.protocol.node_messages import Offer
+from dasktrain.protocol.tickets import Machine
 from tests.core.lab import Lab, fit
 
 
@@ -123,6 +126,25 @@ def test_a_gpu_of_another_program_is_passed_over_until_that_ends_or_the_user_all
     else:
         run.set(use_busy_gpus=True)
     lab.until(lambda: run.gpus == 2, 5)
+
+
+def test_each_worker_of_a_machine_passes_over_the_programs_on_its_own_gpus():
+    lab = Lab(a=1)
+    dispatcher = lab.start(fit()).dispatcher
+    second = NodeState("a2", Offer("a", 4, ("1",)), machine=Machine("a", programs={"1": "bob's"}))
+    dispatcher.add_node(second)
+    dispatcher.arrange(lab.now)
+    assert (second.slots, second.obstacles) == ([], {"1": "bob's"})
+
+
+def test_a_trial_that_is_slow_to_start_pre_empts_no_second_trial_on_its_node():
+    lab = Lab(a=4)
+    low = lab.start(fit(seconds=1000))
+    lab.advance(5)
+    high = lab.start(fit(trials=1), priority=1)
+    high.start_seconds = [200]
+    lab.until(lambda: high.gpus, 210)
+    assert (low.gpus, len(lab.preemptions)) == (3, 1)
 
 
 def test_waiting_for_another_run_does_not_use_up_a_time_budget():

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from dasktrain.core.schedule.allotment import Handover, allot
@@ -58,9 +58,15 @@ class Sharing:
         """Whether another run waits for GPUs on one of the machines."""
         self._sites: dict[str, _Site] = {}
         self._priority = pool.pipeline.priority if pool.pipeline else 0
+        uses_busy_gpus = pool.pipeline and pool.pipeline.use_busy_gpus
         for node in pool.nodes:
             if machine := node.machine:
-                self._sites.setdefault(machine.name, self._site_of(machine)).nodes.append(node)
+                site = self._sites.setdefault(machine.name, _Site(machine, {**machine.suspended}))
+                site.nodes.append(node)
+                # A node knows only the programs on the GPUs that it offers.
+                site.occupied |= {} if uses_busy_gpus else machine.programs
+        self._gpus_in_all = _count_gpus(pool.slots.values())
+        self._demand_of = {gang: demand for demand in demands for gang in demand.gangs}
         self._fitting = {demand: self._nodes_for(demand) for demand in demands}
         self._starved = self._starved_demands()
         for site in self._sites.values():
@@ -104,17 +110,12 @@ class Sharing:
             users, suitable = self.access.users[node], demand.request.suitable_gpus(node.offer)
             yield from ((node, gpu, users[gpu]) for gpu in suitable if gpu in users)
 
-    def _site_of(self, machine: Machine) -> _Site:
-        pipeline = self._pool.pipeline
-        programs = {} if pipeline and pipeline.use_busy_gpus else machine.programs
-        return _Site(machine, {**programs, **machine.suspended})
-
     # What the run holds and wants
 
-    def _nodes_for(self, demand: Demand) -> list[NodeState]:
+    def _nodes_for(self, demand: Demand) -> set[NodeState]:
         request, nodes = demand.request, self._pool.nodes
-        fitting = [n for n in nodes if n.serves(demand.step) and request.slots_on(n.offer)]
-        return fitting if request.gpu_count and len(fitting) >= request.nodes else []
+        fitting = {n for n in nodes if n.serves(demand.step) and request.slots_on(n.offer)}
+        return fitting if request.gpu_count and len(fitting) >= request.nodes else set()
 
     def _starved_demands(self) -> list[Demand]:
         """The first demand if its step has no GPU, or all demands if the run has none."""
@@ -123,12 +124,15 @@ class Sharing:
         return active if not any(has_gpus) else [] if has_gpus[0] else active[:1]
 
     def _wishes(self, site: _Site, node: NodeState) -> Iterator[_Wish]:
-        cores, unusable = node.offer.cpus, node.unusable_gpus(self._pool.clock())
+        clock = self._pool.clock()
+        cores, unusable = node.offer.cpus, node.unusable_gpus(clock)
         for demand in self._demands:
             request = demand.request
-            slots = (slot for gang in demand.gangs for slot in gang.slots if slot.node is node)
-            cores -= sum(slot.gang.request.cpus for slot in slots)
-            most = min(demand.missing, cores // request.cpus)
+            gangs = [slot.gang for slot in node.slots if self._demand_of.get(slot.gang) is demand]
+            cores -= sum(gang.request.cpus for gang in gangs)
+            # A late gang counts as missing, but another one on its node would be just as slow.
+            late = sum(any(slot.node is node for slot in gang.late_slots(clock)) for gang in gangs)
+            most = min(demand.missing - late, cores // request.cpus)
             if most < 1 or node in demand.avoided or node not in self._fitting[demand]:
                 continue
             usable = (gpu for gpu in request.suitable_gpus(node.offer) if gpu not in unusable)
@@ -141,12 +145,6 @@ class Sharing:
         pool, by_gpus = self._pool, defaultdict(list)
         for slot in site.slots:
             by_gpus[tuple(map(slot.node.lock_name, slot.gpu_ids))].append(slot)
-        elsewhere = {
-            slot.node.name_of(gpu)
-            for slot in pool.slots.values()
-            if slot.node not in site.nodes and slot.state is not SlotState.CLOSING
-            for gpu in slot.gpu_ids
-        }
         waiting = next(iter(self._starved or [wish.demand for wish in site.wishes]), None)
         return replace(
             pool.owner,
@@ -155,7 +153,7 @@ class Sharing:
             wants=tuple(wants),
             since=(pool.steps[waiting.step].waits_since or 0) if waiting else 0,
             nodes=waiting.request.nodes if waiting else 1,
-            elsewhere=len(elsewhere),
+            elsewhere=self._gpus_in_all - _count_gpus(site.slots),
         )
 
     def _hold(self, gpus: tuple[str, ...], slots: Sequence[Slot]) -> Hold:
@@ -216,3 +214,8 @@ class Sharing:
             self.preempted[gang] = str(taker)
         if handover is not Handover.ROTATE or self._pool.clock() >= gang.time_slice_ends:
             self.access.leaving.add(gang)
+
+
+def _count_gpus(slots: Iterable[Slot]) -> int:
+    staying = (slot for slot in slots if slot.state is not SlotState.CLOSING)
+    return len({slot.node.name_of(gpu) for slot in staying for gpu in slot.gpu_ids})
