@@ -96,10 +96,10 @@ class Rank:
             raise result
         return result
 
-    def listen(self) -> None:
+    def listen(self, *, saves: bool = True) -> None:
         """Handle SIGTERM as a request to stop, and have the runner forward its own to this rank."""
-        if stop_signal.listen():
-            self.call("listen")
+        if stop_signal.listen() or not saves:
+            self.call("listen", saves=saves)
 
 
 def on_any_rank(*flags: bool, world_size: int, device: Any = None, group: Any = None) -> list[bool]:
@@ -213,7 +213,7 @@ def _serve(ranks: _Processes, served: object, exit_seconds: float) -> Any:
             except (EOFError, OSError):
                 _raise_for_exit(process)
             if kind == "call":
-                if values[0] == "listen":
+                if values[0] == "listen" and process not in listeners:
                     listeners.append(process)
                 _answer(connection, served, *values)
             elif isinstance(values[0], Stopped):

@@ -169,12 +169,14 @@ class Regroup:
 class Commit:
     """Asks the worker to upload the trial's folder as a checkpoint.
 
-    The runner leaves the folder untouched until the answer comes.
+    The runner leaves the folder untouched until the answer comes, which says whether to stop.
     """
 
     position: Position
     open_files: tuple[str, ...]
     """The folder's open files, which are hashed since a memory-mapped one can change unnoticed."""
+    stops_itself: bool = False
+    """Whether the runner heeds that answer. Otherwise the worker stops a trial that must leave."""
 
 
 @dataclass(frozen=True)

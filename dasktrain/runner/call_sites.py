@@ -118,6 +118,35 @@ def _at_the_end_of(
     return cancel
 
 
+def before_the_next_iteration(action: Callable[[], None]) -> None:
+    """Call `action` if the user's loop begins another iteration, or now without such a loop."""
+    for frame in itertools.takewhile(lambda each: not is_library_code(each.f_code), callers()):
+        if loops := _loops_around(frame.f_code, frame.f_lasti):
+            break
+    else:
+        return action()
+    earlier, entered = (sys.gettrace(), frame.f_trace), set[range]()
+
+    def begins_iteration() -> bool:
+        offset = frame.f_lasti
+        entered.update(loop for loop in loops if offset <= loop.start)
+        # A `for` loop jumps back to ask for an item, and a `while` loop only to its body.
+        is_asking = dis.opname[frame.f_code.co_code[offset]] in ("FOR_ITER", "EXTENDED_ARG")
+        return not is_asking and any(offset in loop for loop in entered)
+
+    def trace(_: FrameType, event: str, argument: object) -> Any:
+        if (is_due := event == "line" and begins_iteration()) or event == "return":
+            sys.settrace(earlier[0])
+            frame.f_trace = earlier[1]
+            if is_due:
+                action()
+
+    if begins_iteration():  # `after_the_save` has deferred this call to the top of the loop
+        return action()
+    frame.f_trace = trace
+    return sys.settrace(lambda *_: None)
+
+
 def _may_save_later(frame: FrameType, loop: range | None) -> bool:
     key = code, call = frame.f_code, frame.f_lasti
     if key not in _saves_later:

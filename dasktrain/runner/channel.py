@@ -19,8 +19,8 @@ class Channel(Protocol):
     def report(self, report: Report, awaits_decision: bool) -> bool:
         """Send a report, and return whether the trial has been pruned."""
 
-    def commit(self, commit: Commit) -> None:
-        """Upload the trial's folder as a checkpoint, and wait until the master has stored it."""
+    def commit(self, commit: Commit) -> bool | None:
+        """Have the master store the trial's folder as a checkpoint. Returns whether to stop."""
 
     def progress(self, progress: Progress) -> None: ...
 
@@ -43,7 +43,7 @@ class WorkerChannel:
         self._socket = channel
         self._incoming, self._answers = channel.makefile("rb"), answers.makefile("rb")
         self._lock = threading.Lock()
-        self._listens_without_saving = False
+        self._saves: bool | None = None
         self.before_commit: Callable[[], None] = lambda: None
 
     def send(self, message: object) -> None:
@@ -57,17 +57,17 @@ class WorkerChannel:
         self.send(report)
         return awaits_decision and self.receive()
 
-    def commit(self, commit: Commit) -> None:
+    def commit(self, commit: Commit) -> bool:
         self.before_commit()
         self.send(commit)
-        receive(self._answers)
+        return bool(receive(self._answers))
 
     def progress(self, progress: Progress) -> None:
         self.send(progress)
 
     def listen(self, *, saves: bool = True) -> None:
-        if stop_signal.listen() or (saves and self._listens_without_saving):
-            self._listens_without_saving = not saves
+        if stop_signal.listen() or self._saves is (not saves):
+            self._saves = saves
             self.send(Listening(os.getpid(), saves))
 
     def is_asked_to_stop(self) -> bool:

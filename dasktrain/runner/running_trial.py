@@ -149,8 +149,8 @@ class RunningTrial(Trial):
         self._has_seen_stop = self._has_seen_stop or self.channel.is_asked_to_stop()
         return self._has_seen_stop
 
-    def listen(self) -> None:
-        self.channel.listen()
+    def listen(self, *, saves: bool = True) -> None:
+        self.channel.listen(saves=saves)
 
     def report_progress(self, progress: Progress) -> None:
         self.channel.progress(progress)
@@ -211,11 +211,21 @@ class RunningTrial(Trial):
             position, self._unsent = self._unsent, None
             if position is None or self._has_ended:
                 return
+            must_stop = None
             if not self.rank:
                 self._models.write_history()
-                self.commit_and_wait(position)
+                is_main = threading.current_thread() is threading.main_thread()
+                stops_itself = is_main and not self.is_distributed
+                must_stop = self.commit_and_wait(position, stops_itself=stops_itself)
             if self.is_at_its_rung and may_pause:
                 self._reporter.pause()
+            if must_stop and may_pause:
+                # After its last epoch the function is better finished than resumed.
+                call_sites.before_the_next_iteration(self._stop)
+
+    def _stop(self) -> None:
+        self._has_seen_stop = True
+        raise Stopped
 
     def resume_random_numbers(self, from_rank_0: FromRank0 = lambda own: own) -> None:
         """Arrange to restore the saved RNG states after the function reads its checkpoint."""
@@ -274,8 +284,8 @@ class RunningTrial(Trial):
         if (position := fill(self.folder)) is not None:
             self.commit_and_wait(position)
 
-    def commit_and_wait(self, position: Position) -> None:
-        self.channel.commit(Commit(position, linux.open_files_in(self.folder)))
+    def commit_and_wait(self, position: Position, *, stops_itself: bool = False) -> bool | None:
+        return self.channel.commit(Commit(position, linux.open_files_in(self.folder), stops_itself))
 
     def finish_commits(self) -> None:
         if self._committer:

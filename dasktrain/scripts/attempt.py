@@ -150,7 +150,7 @@ class _Attempt:
     def _run(self, words: list[str]) -> int:
         """Run the command, and return its exit status once all its processes have ended."""
         variables, monitor = self._variables(), self._monitor
-        self._trial.channel.listen(saves=False)
+        self._trial.listen(saves=False)
         process = Process(words, self._workspace.folder, variables, self._output.main.path)
         self._process = process
         with closing(process):
@@ -215,7 +215,7 @@ class _Attempt:
             case "loads":
                 monitor.is_about_to_load()
             case "handles_sigterm" if "checkpoint" in self._work.paths and self._trial.nodes == 1:
-                self._trial.channel.listen(saves=True)
+                self._trial.listen(saves=True)
             case "optimizer":
                 monitor.reports.has_optimizer = True
             case "fresh_optimizer":

@@ -92,8 +92,8 @@ class TrainerTrial(Sink, Protocol):
     def workspace(self) -> Path:
         """A folder for temporary files, on the same file system as `folder`."""
 
-    def listen(self) -> None:
-        """Make SIGTERM set `stop_signal`. Before this call, SIGTERM kills the process."""
+    def listen(self, *, saves: bool = True) -> None:
+        """Make SIGTERM set `stop_signal`, and tell the worker whether the trial then saves."""
 
     def locate(self, path: str) -> Path:
         """The location on this node of a path from the settings of built-in data."""

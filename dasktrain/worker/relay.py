@@ -257,8 +257,7 @@ class Relay:
         update = Update(self._token, checkpoint=commit.position)
         folders = self._trials[self.assignment.key]
         await self._send(await folders.upload(update, self._call, commit.open_files))
-        await self.stopper.note_checkpoint()
-        self.runner.answer_commit()
+        self.runner.answer_commit(await self.stopper.note_checkpoint(commit))
 
     # Sync points, for a larger group
 

@@ -195,11 +195,11 @@ class Runner:
         self.log.is_between_trials = False
         self._writer.write(encode(message))
 
-    def answer_commit(self) -> None:
+    def answer_commit(self, must_stop: bool) -> None:
         self._unanswered_commits -= 1
         self._exchanges += 1
         with contextlib.suppress(OSError):  # `receive` reports a runner that has died
-            self._answers.send(encode(None))
+            self._answers.send(encode(must_stop))
 
     async def receive(self) -> Any:
         self._is_awaited = True

@@ -8,7 +8,7 @@ import os
 import signal
 
 from dasktrain.protocol.attempt_types import Assignment
-from dasktrain.protocol.runner_messages import Listening
+from dasktrain.protocol.runner_messages import Commit, Listening
 from dasktrain.worker.runners import Runner
 
 
@@ -52,11 +52,15 @@ class Stopper:
         self._listening = listening
         self.make_way(self._must_leave)
 
-    async def note_checkpoint(self) -> None:
-        """Call this when the master has a checkpoint, before the trial learns of that."""
+    async def note_checkpoint(self, commit: Commit) -> bool:
+        """Note that the master has a checkpoint. Returns whether the trial is to stop itself."""
+        if self._must_leave and commit.stops_itself and not self._listening:
+            self.has_asked = True
+            return True
         self._leave()
         if self._killing and not self._listening:
             await asyncio.wait([self._killing])
+        return False
 
     def note_end(self) -> None:
         self._is_running = False

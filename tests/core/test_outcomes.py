@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dasktrain.core.state import events
-from dasktrain.protocol.attempt_types import Outcome
+from dasktrain.protocol.attempt_types import Death, Outcome
 from dasktrain.protocol.node_messages import Offer
 from tests.core.simulated_master import SimulatedMaster
 from tests.core.simulation import Simulation, outcome, pipeline, search
@@ -66,6 +66,17 @@ def test_a_trial_that_fails_as_it_resumes_from_a_pause_restarts():
     }
     restarts = {event.message for event in log if isinstance(event, events.TrialReset)}
     assert restarts == {"it failed as it resumed from its pause: NameError: loss"}
+
+
+@pytest.mark.parametrize(("error", "restarts"), [("NameError: loss", 1), ("OSError: no data", 0)])
+def test_only_a_resume_with_no_epoch_left_costs_a_long_training_its_checkpoint(error, restarts):
+    def end_of(host, trial):
+        if len(trial.attempts) == 1:
+            return trial.checkpoint and Death("killed")
+        return trial.is_as_resumed and Outcome(error=error)
+
+    _, _, log = run(pipeline(search(trials=1)), end_of, NODES[:1])
+    assert sum(isinstance(event, events.TrialReset) for event in log) == restarts
 
 
 def test_running_out_of_memory_fails_a_trial_only_on_a_gpu_of_its_own():

@@ -192,6 +192,25 @@ def test_a_trial_that_cannot_save_ends_first_and_set_changes_a_priority(local):
     assert_no_step_is_lost(ann, "polling")
 
 
+def test_a_function_leaves_at_its_next_checkpoint_unless_that_is_its_last(local):
+    (ann, bob), names = local.users, ("early", "late")
+    ann.project.pipeline(*(step(n, function="work:two_epochs", params={"name": n}) for n in names))
+    bob.project.pipeline(stubborn("urgent") | {"resources": {"gpus": 4}}, priority=1)
+    ann.gates.hold("early-1", "late-2")
+    low = local.start(ann)
+    low.until(lambda: [len(ann.steps_of(name)) for name in names] == [1, 2])
+    high = local.start(bob)
+    high.until_it_says("waiting for GPUs in use by")
+    bob.gates.hold("urgent")
+    low.until(lambda: low.output.count("is pre-empted by") == 2)
+    ann.gates.release("early-1", "late-2")
+    high.until(lambda: bob.steps_of("urgent"))
+    bob.gates.release("urgent")
+    low.ends()
+    assert [[epoch for epoch, *_ in ann.steps_of(name)] for name in names] == [[1, 2], [1, 2]]
+    assert [len(ann.project.events(name, AttemptLost)) for name in names] == [1, 0]
+
+
 def test_a_suspended_run_keeps_its_gpus_and_blocks_no_others(local):
     ann, bob = local.users
     ann.project.pipeline(stubborn("long"), stubborn("other", 3))

@@ -27,7 +27,7 @@ class Master:
         shutil.copytree(self.folder, self.store)
         self.commits.append(commit.position.epoch)
 
-    def listen(self):
+    def listen(self, saves):
         pass
 
     def is_asked_to_stop(self):

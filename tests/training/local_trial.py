@@ -75,8 +75,8 @@ class LocalTrial(Trial):
     def stopping(self):
         raise AssertionError("the trainer listens for the signal itself")
 
-    def listen(self):
-        pass
+    def listen(self, saves=True):
+        self.saves_on_request = saves
 
     def report_progress(self, progress):
         self.progress.append(progress)

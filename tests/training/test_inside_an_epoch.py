@@ -122,6 +122,7 @@ def test_what_cannot_be_saved_inside_an_epoch_goes_on_from_its_start(
     whole, resumed = (trial(EACH_STEP | settings, model=NOISY, data=data) for _ in range(2))
     assert_identical(resumed.run_with_kills_at_steps([2, 7]), whole.run())
     assert f"no checkpoint is taken inside an epoch, as {hint}" in capsys.readouterr().out
+    assert whole.saves_on_request is False
 
 
 class HoldsAnInferenceTensor:

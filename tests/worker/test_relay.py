@@ -45,7 +45,7 @@ class ReplayingRunner:
         self._may_continue = asyncio.Event()
         self.log, self.usage = RunnerLog(Mask({}, {})), mock.Mock(check=mock.AsyncMock())
         self.kill, self.noted = mock.AsyncMock(), lambda kind: []
-        self.answer_commit = self._may_continue.set
+        self.answer_commit = lambda must_stop: self._may_continue.set()
 
     def send(self, message):
         self._may_continue.set()

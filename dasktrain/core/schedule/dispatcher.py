@@ -147,13 +147,15 @@ class Dispatcher(SlotPool):
     def _tell_nodes(self, sharing: Sharing, placement: Placement) -> None:
         """Update what each node tells other runs, and which of its trials have to make way."""
         tickets, obstacles = sharing.tickets(placement), sharing.obstacles(placement)
-        reasons = {gang: f"it was pre-empted by {run}" for gang, run in sharing.preempted.items()}
+        reasons = {gang: f"pre-empted by {run}" for gang, run in sharing.preempted.items()}
         for node in (node for node in self.nodes if node.is_vacating):
-            reasons |= {slot.gang: f"its host {node.offer.host} was drained" for slot in node.slots}
+            reasons |= {slot.gang: f"drained from {node.offer.host}" for slot in node.slots}
         leaving = set()
         for gang, reason in reasons.items():
             if gang.lease and self.steps[gang.step].can_resume:
-                gang.lease.interruption = reason
+                if not gang.lease.interruption and gang.lease.trials:
+                    self.instruct(Notice(f"{gang.step} {gang.lease.trials[0].label} is {reason}"))
+                gang.lease.interruption = f"it was {reason}"
                 leaving.add(gang.lease)
         for node in self.nodes:
             node.obstacles = obstacles.get(node, {})

@@ -153,7 +153,7 @@ class _RankChannel:
         self._rank.call("progress", progress)
 
     def listen(self, *, saves: bool = True) -> None:
-        self._rank.listen()
+        self._rank.listen(saves=saves)
 
     def is_asked_to_stop(self) -> bool:
         """Whether any rank got SIGTERM. Rank 0 sees it first, so no rank leaves before it saves."""

@@ -35,7 +35,7 @@ class Checkpointer:
         self.saved_reports = len(self._scores) if self.stored.is_resumed else -1
         """How many reports the last checkpoint holds."""
         self._committed: object = None
-        self._upload: Future[None] | None = None
+        self._upload: Future[bool | None] | None = None
         self._began, self._waited = time.monotonic(), 0.0
         self.stop: tuple[int, int, int] | None = None
         """The counts of reports, checkpoints and models when the script was asked to stop."""

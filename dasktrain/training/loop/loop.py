@@ -57,7 +57,7 @@ class Loop:
     `listen` turns SIGTERM into a request to save and stop. Until then, SIGTERM kills the process.
     """
 
-    def __init__(self, setup: Setup, sink: Sink | None, listen: Callable[[], None]) -> None:
+    def __init__(self, setup: Setup, sink: Sink | None, listen: Callable[..., None]) -> None:
         self._setup, self._sink, self._job = setup, sink, setup.job
         self._goal = objective_goals(setup.job.objectives)[0]
         self._saver = Saver(sink, setup.job.scratch, setup.job.folder)
@@ -76,6 +76,7 @@ class Loop:
         if setup.replica.processes > 1 and torch.distributed.get_backend() != "gloo":
             # A gloo group, so that the all-reduce after each step does not wait for the GPU.
             self._group = torch.distributed.new_group(backend="gloo")
+        self._listen, self._has_stepped = listen, False
         listen()
 
     def run(self) -> dict[str, float]:
@@ -151,6 +152,9 @@ class Loop:
             if self._sink and now - self._progress_time >= gap:
                 self._progress_time = now
                 self._sink.report_progress(self._progress())
+            if not self._has_stepped:
+                self._has_stepped = True
+                self._meets_obstacle()
             is_due = is_timed and self._is_checkpoint_due and not self._has_met_obstacle
             # The last step is followed by a checkpoint anyway, and a busy disk is not waited for.
             self._save_or_stop(
@@ -281,12 +285,18 @@ class Loop:
             if is_saved:
                 self._setup.log(f"{message} after {self._moment}")
 
+    def _meets_obstacle(self) -> bool:
+        """Whether no checkpoint can be taken now. If so, pre-emption waits for an epoch's end."""
+        obstacle = next(filter(None, self._setup.replica.gather(self._state.obstacle())), None)
+        if obstacle and not self._has_met_obstacle:
+            self._has_met_obstacle = True
+            self._setup.log(f"no checkpoint is taken inside an epoch, as {obstacle}")
+            self._listen(saves=False)
+        return obstacle is not None
+
     def _save(self) -> bool:
         state = self._state
-        if obstacle := next(filter(None, self._setup.replica.gather(state.obstacle())), None):
-            if not self._has_met_obstacle:
-                self._setup.log(f"no checkpoint is taken inside an epoch, as {obstacle}")
-            self._has_met_obstacle = True
+        if self._meets_obstacle():
             return False
         own_states, flaw = state.gather_own_states()
         if self._sink:

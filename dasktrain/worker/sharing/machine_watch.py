@@ -95,8 +95,5 @@ def _occupants(gpus: Collection[str]) -> dict[str, str]:
     with contextlib.suppress(psutil.Error):
         own.update(process.pid for process in psutil.Process().parents() if handles)
     found = {gpu: measure(handle).occupant(own) for gpu, handle in handles.items()}
-    return {
-        gpu: f"{program}, which only use_busy_gpus would run beside"
-        for gpu, program in found.items()
-        if program
-    }
+    hint = "use_busy_gpus=true would run beside it"
+    return {gpu: f"{program}; {hint}" for gpu, program in found.items() if program}

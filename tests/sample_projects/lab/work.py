@@ -53,6 +53,16 @@ def checkpointing(trial):
     while (gates.FOLDER / "hold-checkpointing").exists():
         make_step("checkpointing", epoch := epoch + 1)
         trial.report({"val_loss": 1 / epoch}, checkpoint=epoch)
+        trial.save_model(__file__)
+
+
+def two_epochs(trial):
+    """It would fail if it resumed after its last epoch."""
+    for epoch in range(trial.restore() or 0, 2):
+        gates.note(name := trial.params["name"], epoch + 1, "-", "-")
+        gates.hold(f"{name}-{epoch + 1}")
+        trial.report({"val_loss": (loss := 1 / (epoch + 1))}, checkpoint=epoch + 1)
+    return {"val_loss": loss}
 
 
 def stubborn(trial):
