@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 import shutil
@@ -189,10 +190,12 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     )
     if status == "running":
         progress = ProgressMeter(name).read(describer.run, time.time())
-        yield f"  {count_done(progress, 'trials have', 'ended')}, {time_left(progress)}".rstrip(
-            ", "
-        )
+        count = count_done(progress, "trials have", "ended")
+        yield f"  {count}, {time_left(progress)}".rstrip(", ")
         yield from (f"  {line}" for line in running_trials(progress, _SHOWN_RUNNING))
+        interrupted = (t for t in step.waiting.values() if t.can_resume and t.attempts[-1].lost)
+        for trial in itertools.islice(interrupted, _SHOWN_RUNNING):
+            yield f"  {trial.label} waits with its checkpoint: {cause(trial.attempts[-1].lost)}"
     kept = describer.run.kept(name)
     if kept and status == "running":
         yield "  best so far:"

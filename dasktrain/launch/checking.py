@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dasktrain.launch.preparing import Candidate
+from dasktrain.master.notifier import notify_warnings
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
@@ -81,6 +82,8 @@ async def finish_check(candidate: Candidate, runner: Runner, *, gpus_elsewhere: 
         for warning in advice_on(plan):
             steps_by_warning.setdefault(warning, {})[plan.name] = None
     warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
+    pipeline = next(iter(candidate.plans.values())).pipeline
+    warnings += notify_warnings(pipeline, str(candidate.source.project))
     return Findings(tuple(warnings), tuple(notes))
 
 

@@ -13,13 +13,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Literal
 
 from dasktrain.core.cause import cause
 from dasktrain.core.state import events
 from dasktrain.errors import Interrupted
 from dasktrain.master.recorder import Recorder
+from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.schema.command_line import fill, words_of
 from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
@@ -35,6 +36,29 @@ _FAILURES, _LAST_TRIALS = 3, 5
 _SECONDS_AT_THE_END = 5.0
 """How long the master's exit waits for a command, as a job's end would kill what is left of it."""
 _MAX_CHARACTERS = 1500
+
+
+def _words(pipeline: PipelineSpec) -> list[str]:
+    return [] if pipeline.notify is None else [fill(w, {}) for w in words_of(pipeline.notify)]
+
+
+def _environment(pipeline: PipelineSpec) -> dict[str, str]:
+    """The command's variables. As for a trial's command, `python` is dasktrain's own."""
+    variables = {**os.environ, **pipeline.env}
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path(variables)]
+    return variables | {"PATH": os.pathsep.join(folders)}
+
+
+def notify_warnings(pipeline: PipelineSpec, project: str) -> Iterator[str]:
+    """Say now that the command or its script is missing, and not only when the run has failed."""
+    words, remedy = _words(pipeline), "so nothing would be sent"
+    for word in words[:1]:
+        program = os.path.join(project, word) if "/" in word else word
+        if not shutil.which(program, path=_environment(pipeline)["PATH"]):
+            yield f'notify: there is no executable "{word}", {remedy}'
+    for word in words[1:2]:
+        if word.endswith((".py", ".sh")) and not os.path.exists(os.path.join(project, word)):
+            yield f'notify: the project has no file "{word}", {remedy}'
 
 
 class Notifier:
@@ -71,9 +95,10 @@ class Notifier:
         """Tell of a run that has open steps and no running trial. `shortages` has those steps."""
         ticks, checked = 0, list[str]()
         while True:
-            if (words := self._words) != checked:  # warn now, and not only when the run has failed
-                checked = words
-                self._warn_if_missing(words)
+            if (words := self._words) != checked:  # also after `dasktrain set`
+                checked, inputs = words, self._run.inputs
+                for warning in notify_warnings(inputs.pipeline, inputs.stored.project):
+                    self._recorder.say_once(warning)
             steps = shortages()
             is_waiting = steps and not any(self._run.steps[name].running for name in steps)
             ticks = ticks + 1 if is_waiting else 0
@@ -114,29 +139,14 @@ class Notifier:
             for best in self._run.kept(name)[:1] if plan.objectives else ():
                 scores = (f"{metric}={best.performance[metric]:.4g}" for metric in plan.objectives)
                 lines.append(f"{name}: best {best.label}, {', '.join(scores)}")
+            if message := self._run.steps[name].message:
+                lines.append(f"{name}: {message}")
         return "\n".join(lines)
 
     @property
     def _words(self) -> list[str]:
         inputs = self._run.inputs
-        if inputs.pipeline.notify is None or inputs.stored.smoke:
-            return []
-        return [fill(word, {}) for word in words_of(inputs.pipeline.notify)]
-
-    @property
-    def _environment(self) -> dict[str, str]:
-        """The command's variables. As for a trial's command, `python` is dasktrain's own."""
-        variables = {**os.environ, **self._run.inputs.pipeline.env}
-        folders = [os.path.dirname(sys.executable), *os.get_exec_path(variables)]
-        return variables | {"PATH": os.pathsep.join(folders)}
-
-    def _warn_if_missing(self, words: list[str]) -> None:
-        for word in words[:1]:
-            program = os.path.join(self._run.inputs.stored.project, word) if "/" in word else word
-            if not shutil.which(program, path=self._environment["PATH"]):
-                self._recorder.say(
-                    f'notify: there is no executable "{word}"; correct it with `dasktrain set`'
-                )
+        return [] if inputs.stored.smoke else _words(inputs.pipeline)
 
     def _is_sending(self) -> bool:
         self._senders = [sender for sender in self._senders if sender.poll() is None]
@@ -159,7 +169,7 @@ class Notifier:
             # The sender gets its own session, so that it outlives the master and its terminal.
             sender = subprocess.Popen(
                 _SENDER,
-                env=self._environment,
+                env=_environment(inputs.pipeline),
                 stdin=subprocess.PIPE,
                 stdout=recorder.log_file,
                 stderr=recorder.log_file,

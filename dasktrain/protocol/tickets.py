@@ -60,6 +60,8 @@ class Ticket:
     """When the waiting step began, or last gave up a GPU. This is equal on all machines."""
     nodes: int = 1
     """How many sets of GPUs one trial of the starved step needs."""
+    is_waiting: bool = False
+    """Whether the run could use GPUs that others have here, even if it can claim none."""
     elsewhere: int = 0
     """How many GPUs the run holds on other machines."""
 

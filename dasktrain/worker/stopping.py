@@ -18,7 +18,7 @@ class Stopper:
     def __init__(self, assignment: Assignment, runner: Runner) -> None:
         self._assignment, self._runner = assignment, runner
         self._listening: Listening | None = None
-        self._is_running = self._must_leave = False
+        self._is_running = self._must_leave = self._is_late = False
         self._killing: asyncio.Task[None] | None = None
         self.has_asked = False
         """Whether the trials were told to stop, so that their death is not their fault."""
@@ -66,6 +66,9 @@ class Stopper:
         self._is_running = False
         if self._killing:
             self._killing.cancel()
+        if self._is_late:
+            late = f"it had not saved after {self._assignment.grace:g} s, and was killed"
+            self._runner.log.add(f"dasktrain: {late}; raise the pipeline's grace\n")
 
     def _leave(self) -> None:
         if self._must_leave and self._is_running and not self._killing:
@@ -75,4 +78,5 @@ class Stopper:
 
     async def _kill_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+        self._is_late = seconds > 0
         await self._runner.kill()

@@ -76,6 +76,7 @@ def test_a_failing_or_missing_command_changes_nothing_and_is_free_to_change(work
     wait_until(lambda: "finished was not sent" in log_of(work))
     assert result_of(work.out) == result
     assert work.open()["fit"].records[0].attempts == 1
+    assert 'no file "gone.py"' in work.cli("check", work.file, "--set", "notify=python gone.py")
 
 
 def test_a_waiting_run_says_what_it_lacks_once_set_gives_it_a_command(work, gates):

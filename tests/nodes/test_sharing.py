@@ -136,6 +136,7 @@ def test_a_higher_priority_pre_empts_each_kind_of_trial_and_none_loses_a_step(si
     taker = f"{bob.name}'s run {bob.project.out} (priority 1)"
     low.until_it_says(f"waiting for GPUs in use by {taker}")
     low.until(lambda: f"in use by {taker}" in ann.start("status", ann.project.out).ends())
+    assert "#0 waits with its checkpoint: it was pre-empted" in ann.start("status", ann.project.out).ends()  # fmt: skip
     wait_until(lambda: seen(site, ann) == ([0, 4], {ann.name}))
 
     bob.gates.release("urgent")
@@ -231,6 +232,7 @@ def test_a_suspended_run_keeps_its_gpus_and_blocks_no_others(local):
     second.signal(signal.SIGCONT)
     second.until_it_says("which is suspended")
     assert "suspended" in local.top(bob)
+    wait_until(lambda: seen(local, bob)[1] == {bob.name})
 
 
 def test_a_trainer_over_two_nodes_is_pre_empted_as_one(project, users):

@@ -202,3 +202,34 @@ def test_later_steps_smoke_update_reuse_and_export(scripts, gates):
     assert runs_after("--out", scripts.out.with_name("second")) == []
     scripts.write("settings.json", '{"step": 2}')
     assert "settings.json has changed" in scripts.run(status=2)
+
+
+def test_the_model_that_a_script_saves_as_sigterm_cuts_its_loop_short_is_not_its_last(
+    project, gates
+):
+    project.write("t.py", """
+        import json, signal, sys, time, gates
+
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        done = json.load(open(sys.argv[1])) if sys.argv[1:] else 0
+        for epoch in range(done + 1, 6):
+            gates.note(epoch)
+            while epoch == 3 and not asked:
+                time.sleep(0.01)
+            print(f"epoch {epoch} val_loss: {1 / epoch}")
+            with open("last.json", "w") as file:
+                json.dump(epoch, file)
+            if asked:
+                break
+        with open("model.json", "w") as file:
+            json.dump(epoch, file)
+    """)  # fmt: skip
+    command = {"run": "python t.py", "checkpoint": "last.json", "resume": "{checkpoint}", "model": "model.json"}  # fmt: skip
+    project.pipeline({"name": "s", "type": "train", "command": command, "objectives": {"val_loss": "min"}}, grace=60)  # fmt: skip
+    run = project.start_run()
+    run.until(lambda: "3" in gates.notes)
+    project.cli("stop", project.out)
+    project.run()
+    assert gates.notes == list("12345")
+    assert project.open()["s"].best.weights_path.read_text() == "5"

@@ -21,6 +21,7 @@ from dasktrain.worker.sharing.ticket_files import FOLDER, TicketFile, parse, rea
 
 HOLD = Hold(("GPU-a",), Stops.ON_REQUEST, 1, "fit #3")
 TICKET = Ticket("one", "ann", "/runs/a", 2, (HOLD,), (Want(("GPU-a", "GPU-b")),), time.time())
+TICKET = dataclasses.replace(TICKET, is_waiting=True)
 GOOD = dataclasses.asdict(TICKET)
 
 

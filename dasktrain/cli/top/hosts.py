@@ -81,7 +81,7 @@ def this_host() -> Host:
             [ids[name] for name in ids if name in promised and promised[name].ticket is ticket],
         )
         for ticket in tickets
-        if ticket.wants
+        if ticket.is_waiting
     ]
     waiting.sort(key=lambda each: (-each.priority, not each.gets, -each.seconds))
     return Host(socket.gethostname(), gpus, waiting)

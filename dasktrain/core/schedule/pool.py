@@ -300,6 +300,8 @@ class SlotPool:
             loss, why = "blameless", lease.interruption
             for trial in lease.running:
                 self.instruct(AppendToLog(gang.step, trial, f"dasktrain: {why}"))
+                text = f"{gang.step} {trial.label} will resume: {why}"
+                self.instruct(Notice(text, only_for_the_log=True))
         self.release(gang)
         for trial in lease.trials:
             if trial.status == "running":

@@ -78,7 +78,7 @@ class Sharing:
         """The tickets that one node of each machine posts, once `placement` is carried out."""
         opened = Counter(demand for demand, _ in placement.to_open)
         placed = opened + Counter(demand for demand, _ in placement.reserved)
-        tickets = {}
+        tickets, obstacles = {}, self.obstacles(placement)
         for site in self._sites.values():
             wants = []
             for wish in site.wishes:
@@ -90,8 +90,9 @@ class Sharing:
                 is_starved = want.is_starved and not opened[demand]
                 wants.append(replace(want, count=count, is_starved=is_starved))
             ticket = self._ticket(site, [want for want in wants if want.count])
-            if ticket.holds or ticket.wants:
-                tickets[site.nodes[0]] = ticket
+            is_waiting = any(node in obstacles for node in site.nodes)
+            if ticket.holds or ticket.wants or is_waiting:
+                tickets[site.nodes[0]] = replace(ticket, is_waiting=is_waiting)
         return tickets
 
     def obstacles(self, placement: Placement) -> dict[NodeState, dict[str, str]]:
@@ -108,7 +109,8 @@ class Sharing:
         """Yield (node, GPU, who has it or gets it) for each GPU of others that suits a demand."""
         for node in self._fitting[demand]:
             users, suitable = self.access.users[node], demand.request.suitable_gpus(node.offer)
-            yield from ((node, gpu, users[gpu]) for gpu in suitable if gpu in users)
+            own = {gpu for slot in node.slots for gpu in slot.gpu_ids} if users else ()
+            yield from ((node, g, users[g]) for g in suitable if g in users and g not in own)
 
     # What the run holds and wants
 
@@ -145,7 +147,9 @@ class Sharing:
         pool, by_gpus = self._pool, defaultdict(list)
         for slot in site.slots:
             by_gpus[tuple(map(slot.node.lock_name, slot.gpu_ids))].append(slot)
-        waiting = next(iter(self._starved or [wish.demand for wish in site.wishes]), None)
+        waiting = next(
+            iter(self._starved or [w.demand for w in site.wishes] or self._demands), None
+        )
         return replace(
             pool.owner,
             priority=self._priority,

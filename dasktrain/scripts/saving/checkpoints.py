@@ -204,6 +204,12 @@ class Checkpointer:
                 reports, save, is_cut=is_cut and self._is_owed(save) is not False, may_wait=True
             )
         elif is_answer or has_succeeded or (len(saves.all) == checkpoints and self._is_at_rest):
+            if self.models and saves.all and saves.all[-1].loop is not None:
+                # A model that is saved after the loop was cut short is not the final one.
+                later = enumerate(self.models.saves.all[models:], models)
+                first = next((index for index, save in later if save.loop is None), None)
+                if first is not None:
+                    self.models.forget_saves_from(first)
             self.take(is_boundary=False, may_wait=True)
 
     def store_outcome(self, outcome: dict[str, Any]) -> None:
