@@ -18,7 +18,7 @@ def with_gpus(project, sizes):
         pynvml.nvmlInit, pynvml.nvmlDeviceGetCount = lambda: None, lambda: len(sizes)
         pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetUUID = list(sizes).__getitem__, str
         pynvml.nvmlDeviceGetMigMode = lambda gpu: [0, 0]
-        pynvml.nvmlDeviceGetMemoryInfo = lambda gpu: types.SimpleNamespace(total=sizes[gpu] << 30)
+        pynvml.nvmlDeviceGetMemoryInfo = lambda gpu: types.SimpleNamespace(total=sizes[gpu] << 30, used=0)
     """
     return patched(project, code) | {"CUDA_VISIBLE_DEVICES": None}
 
