@@ -30,7 +30,7 @@ def stop_run(path: Path) -> None:
             raise RunFailed(f"{folder.stop_mark} cannot be written: {error.strerror}") from None
     holder = live_master(folder)  # after the mark, which a `resume --crashed` may have missed
     if holder is None:
-        crashed = "had crashed, and now stays stopped"
+        crashed = "had crashed, so there is nothing to stop; it now stays stopped"
         how = crashed if has_crashed else "has no master; there is nothing to stop"
         write_line(f"{folder.root} {how}")
         return
