@@ -34,6 +34,14 @@ def wait_until(condition, what="a condition", seconds=PATIENCE):
     return value
 
 
+def has_exited(process):
+    """Whether a process has let go of its locks, which a killed one does after its memory."""
+    try:
+        return not process.is_running() or (process.status(), process.num_threads()) == ("zombie", 1)
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Command:
     """A process whose stdout and stderr go to one file."""
 

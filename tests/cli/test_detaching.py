@@ -19,7 +19,7 @@ from dasktrain.errors import InputError
 from dasktrain.store import registry
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
-from tests.harness import DASKTRAIN, ROOT, require, wait_until
+from tests.harness import DASKTRAIN, ROOT, has_exited, require, wait_until
 
 WORK = """
     import os, signal, gates
@@ -62,10 +62,11 @@ def master_of(out):
 
 def signal_everything(project, number=signal.SIGKILL):
     """The master goes first, or it would record the deaths of the others."""
-    for process in sorted(project.processes(), key=lambda p: "detached_main" not in str(p.cmdline())):  # fmt: skip
+    holder, processes = live_master(RunFolder(project.out)), project.processes()
+    for process in sorted(processes, key=lambda each: each.pid != holder.pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
-    wait_until(lambda: not project.processes(), "all processes to end")
+    wait_until(lambda: all(map(has_exited, processes)) and not project.processes(), "their end")
 
 
 def until_it_ends(out):
