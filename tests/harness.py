@@ -37,7 +37,10 @@ def wait_until(condition, what="a condition", seconds=PATIENCE):
 def has_exited(process):
     """Whether a process has let go of its locks, which a killed one does after its memory."""
     try:
-        return not process.is_running() or (process.status(), process.num_threads()) == ("zombie", 1)
+        return not process.is_running() or (process.status(), process.num_threads()) == (
+            "zombie",
+            1,
+        )
     except psutil.NoSuchProcess:
         return True
 

@@ -21,6 +21,9 @@ from dasktrain.training.torch_internals import version_of
 
 _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MOST_HASHED = 1_000_000
+_MOST_DEPTH = 50
 _IN_PLACE = "in place"
 _BUFFER = "buffer "
 MODULE_NAMES = frozenset(vars(torch.nn.Module()))
@@ -35,12 +38,12 @@ class Attributes:
     def __init__(self, owners: Mapping[str, Any], left_out: Iterable[str] = ()) -> None:
         self._owners, self._left_out = owners, {*MODULE_NAMES, *left_out}
         self._at_first = self._data()
-        self._marks = {key: _mark(value) for key, value in self._at_first.items()}
+        self._marks = {key: mark_of(value) for key, value in self._at_first.items()}
 
     def note_changes(self) -> dict[Any, Any]:
         """Return the attributes that were ever seen to change, even if they have changed back."""
         data = self._data()
-        self._marks = {k: x for k, x in self._marks.items() if k in data and _mark(data[k]) == x}
+        self._marks = {k: x for k, x in self._marks.items() if k in data and mark_of(data[k]) == x}
         return {key: value for key, value in data.items() if key not in self._marks}
 
     def state(self) -> bytes:
@@ -65,7 +68,7 @@ class Attributes:
             self._marks.pop((key, name), None)
             if (owner := self._owners.get(key)) is None:
                 continue
-            restored = _filled(_held(owner).get(name), value) if (key, name) in in_place else value
+            restored = filled(_held(owner).get(name), value) if (key, name) in in_place else value
             if name.startswith(_BUFFER):
                 owner.register_buffer(name.removeprefix(_BUFFER), restored, persistent=False)
             else:
@@ -90,7 +93,8 @@ def _held(owner: Any) -> dict[str, Any]:
     return held | {_BUFFER + name: getattr(owner, name, None) for name in buffers}
 
 
-def _filled(target: Any, value: Any) -> Any:
+def filled(target: Any, value: Any) -> Any:
+    """`target` with the contents of `value`, or `value` itself if `target` cannot take them."""
     if len({(type(each), getattr(each, "shape", None)) for each in (target, value)}) > 1:
         return value
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -104,24 +108,31 @@ def _filled(target: Any, value: Any) -> Any:
     return target
 
 
-def _mark(value: Any) -> object:
+def mark_of(value: Any) -> object:
     """A fingerprint that stays equal for as long as `value` is unchanged."""
     if type(value) in _SEQUENCES + _MAPPINGS:
-        return [_mark(each) for each in (value.items() if isinstance(value, dict) else value)]
+        return [mark_of(each) for each in (value.items() if isinstance(value, dict) else value)]
     if isinstance(value, torch.Tensor):  # not hashed, since it may be a whole data set on a GPU
-        return WeakIdRef(value), version_of(value)
+        # A change through `.data` leaves the version as it is, but seldom the sum.
+        is_summed = value.dtype in _FLOATS and value.layout == torch.strided
+        is_summed = is_summed and not (value.is_meta or value.is_nested)
+        return WeakIdRef(value), version_of(value), is_summed and repr(value.detach().sum().item())
     if isinstance(value, np.ndarray):
+        if value.size > _MOST_HASHED and value.dtype.kind in "biufc":  # it may be a whole data set
+            return repr(value.sum()), mark_of(value.flat[:: value.size // _MOST_HASHED + 1])
         return hashlib.sha256(value.tobytes()).digest()
     return repr(value)
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: Any, depth: int = 0) -> bool:
     """Whether `value` is plain data, which a copy can replace, unlike a parameter or a module."""
+    if depth > _MOST_DEPTH:  # it may contain itself
+        return False
     if type(value) in _MAPPINGS:
         is_picklable = getattr(value, "default_factory", None) in (None, int, float, list, dict)
-        return is_picklable and all(map(is_data, value.items()))
+        return is_picklable and all(is_data(each, depth + 1) for each in value.items())
     if type(value) in _SEQUENCES:
-        return all(map(is_data, value))
+        return all(is_data(each, depth + 1) for each in value)
     if isinstance(value, np.ndarray | np.generic):
         return not value.dtype.hasobject
     return value is None or type(value) in (torch.Tensor, bool, int, float, str)

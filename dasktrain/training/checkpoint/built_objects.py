@@ -26,6 +26,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dasktrain.training.checkpoint.attributes import MODULE_NAMES, is_data
 from dasktrain.training.checkpoint.files import Frozen, freeze, thaw
+from dasktrain.training.checkpoint.reachable import Reachable
 from dasktrain.training.torch_internals import BACKWARD_HOOK_KIND, hooks_of
 
 _HOOK_DICTS = sorted(name for name in MODULE_NAMES if "_hooks" in name)
@@ -35,6 +36,8 @@ _Objects = dict[tuple[str, str, int | None], Any]
 
 class BuiltObjects:
     """Tracks what a model's `layers` build. What `callbacks` hold or define is left to them.
+
+    The data that is `reachable` from both is saved and restored along with the objects.
 
     Create it as training begins, before any restore. `early` has the `id` of whatever an earlier
     forward pass has built. `host` names a layer that also does I/O, as a LightningModule does: its
@@ -50,9 +53,13 @@ class BuiltObjects:
     ) -> None:
         self._layers, self._callbacks, self._host = layers, callbacks, host
         self._at_first = {k: x for k, x in objects_in(layers).items() if id(x) not in early}
+        self.reachable = Reachable({**layers, **callbacks})
 
     def state(self) -> tuple[Frozen | None, str | None]:
         """What `restore` takes, and the reason why a resume would train differently, if any."""
+        reached, flaw = self.reachable.state()
+        if flaw:
+            return None, flaw
         now = objects_in(self._layers)
         built, removed = self._built(now), self._at_first.keys() - now.keys()
         paths = self._paths(built) if built else {}
@@ -78,13 +85,14 @@ class BuiltObjects:
                 hooks[place[:2]].append((_HookKey(place[2] or 0), built.get(place)))
         pickler = _Pickler(paths, self._first_hooks())
         pickler.dump((attributes, hooks))
-        return freeze((pickler.file.getvalue(), pickler.tensors)), None
+        return freeze((pickler.file.getvalue(), pickler.tensors, reached)), None
 
     def restore(self, state: Frozen | None, device: torch.device) -> None:
         """Restore `state`. Restore the `Attributes` first, since its objects may refer to them."""
         if state is None:  # an earlier release wrote the checkpoint
             return
-        pickled, tensors = thaw(state, device)
+        pickled, tensors, reached = thaw(state, device)
+        self.reachable.restore(reached)
         owners = {**self._callbacks, **self._layers}
 
         @functools.cache

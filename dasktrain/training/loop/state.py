@@ -83,6 +83,10 @@ class State:
         callbacks = {f"callback {name}": each for name, each in self.callbacks.by_name.items()}
         self._attributes = Attributes(layers)
         self._objects = BuiltObjects(layers, callbacks | {"the training": self.training})
+        for key, each in callbacks.items():
+            if not hasattr(each, "state_dict"):
+                self._objects.reachable.add_callback(key, each)
+        self._track_loss()
         if saved:
             self._restore(saved)
 
@@ -112,6 +116,7 @@ class State:
     def open_next_stage(self) -> None:
         self.close()
         self._open_stage(self.training.stage + 1, self.stepper.counts.trial_epochs)
+        self._track_loss()
 
     def close(self) -> None:
         self.stepper.close()
@@ -202,6 +207,10 @@ class State:
         self.stepper = Stepper(self.stage, setup, training, Counts(trial_epochs))
         training.stage, training.optimizer, training.stopping = number, self.stage.optimizer, False
         self.totals.stage_epochs = self.best_epoch = 0
+
+    def _track_loss(self) -> None:
+        key = f"the loss of stage {self.training.stage}"
+        self._objects.reachable.add(key, self.stage.task.criterion)
 
     def _call_start_hooks(self) -> None:
         training, device = self.training, self._setup.replica.device

@@ -1,0 +1,178 @@
+"""State that training changes beyond the layers: in helpers, generators, callbacks and globals."""
+
+import functools
+import importlib
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from torch import nn
+
+from dasktrain.training.checkpoint.reachable import Reachable
+from tests.training.test_modes import BASE, DATA
+from tests.training.test_resume import assert_identical
+
+MODULE = """
+import copy, dataclasses, functools, random, types
+import numpy as np, torch
+from torch import nn
+import settings
+
+{top}
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(7, 3)
+        self.scale = 1
+        {init}
+
+    def forward(self, x):
+        return super().forward(x * self.scale * ({factor}))
+"""
+COUNTER = """
+@dataclasses.dataclass(slots={})
+class Counter:
+    count: int = 0
+
+    def next(self):
+        self.count += 1
+        return 1 + 1 / self.count
+"""
+ANNEALING = """
+class Callback:
+    scale = 1.0
+
+    def {}(self, training):
+        self.scale *= 0.5
+        training.model.scale = self.scale
+"""
+CASES = {
+    "random": {"init": "self.rng = random.Random(0)", "factor": "self.rng.random()"},
+    "numpy": {"init": "self.rng = np.random.default_rng(0)", "factor": "self.rng.random()"},
+    "old numpy": {"top": "RNG = np.random.RandomState(0)", "factor": "RNG.rand()"},
+    "torch": {"init": "self.rng = torch.Generator()", "factor": "torch.rand(1, generator=self.rng)"},
+    "a helper": {"top": COUNTER.format(False), "init": "self.c = Counter()", "factor": "self.c.next()"},
+    "slots, in a list": {"top": COUNTER.format(True), "init": "self.c = [Counter()]", "factor": "self.c[0].next()"},
+    "a bound method": {"top": COUNTER.format(False), "init": "self.f = Counter().next", "factor": "self.f()"},
+    "a global helper": {"top": COUNTER.format(False) + "C = Counter()", "factor": "C.next()"},
+    "a dict with an object": {"init": "self.d = {'n': 1, 'f': print}", "factor": "self.d.update(n=self.d['n'] + 1) or 1 / self.d['n']"},
+    "a class attribute": {"top": "class Shared: n = 1", "factor": "setattr(Shared, 'n', Shared.n + 1) or 1 / Shared.n"},
+    "another module's global": {"top": "def tick(): settings.STEP += 1; return settings.STEP", "factor": "1 / tick()"},
+    "a global behind a decorator": {"factor": "tick()", "top": """
+        STEP = 0
+
+        @torch.no_grad()
+        def tick():
+            global STEP
+            STEP += 1
+            return 1 / STEP
+    """},
+    "a closure": {"init": "self.tick = ticker()", "factor": "self.tick()", "top": """
+        def ticker(n=0):
+            def tick():
+                nonlocal n
+                n += 1
+                return 1 / n
+            return tick
+    """},
+    "a helper's flag": {"init": "self.mean = Mean()", "factor": "self.mean(x)", "top": """
+        class Mean:
+            has_begun = False
+
+            def __call__(self, x):
+                self.value = (self.value + x.mean()) / 2 if self.has_begun else x.mean()
+                self.has_begun = True
+                return self.value
+    """},
+    "a callback, at the start": {"top": ANNEALING.format("on_epoch_start")},
+    "a callback, at the end": {"top": ANNEALING.format("on_epoch_end")},
+    "a moving average": {"top": """
+        class Callback:
+            def on_start(self, training):
+                self.average = copy.deepcopy(training.model)
+
+            def on_batch_end(self, training):
+                self.average.weight.data.lerp_(training.model.weight.data, 0.5)
+                training.model.scale = 1 + self.average.weight.detach().sum()
+    """},
+    "a loss": {"top": """
+        class Loss(nn.CrossEntropyLoss):
+            def forward(self, outputs, targets):
+                self.label_smoothing = (self.label_smoothing + 1) / 3
+                return super().forward(outputs, targets)
+    """},
+}  # fmt: skip
+ONCE = """
+HAS_BEGUN, FUNCTION, STEP = False, None, 0
+
+def once():
+    global HAS_BEGUN, FUNCTION, STEP
+    if not HAS_BEGUN:
+        HAS_BEGUN, FUNCTION = True, lambda: 2
+    {}
+    return FUNCTION()
+"""
+
+
+@pytest.fixture
+def make(trial, tmp_path, monkeypatch):
+    """Makes trials that import the user's modules anew for each attempt, as a new process does."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forget():
+        for name in ("users", "settings"):
+            sys.modules.pop(name, None)
+
+    def make(top="", init="", factor=1):
+        (tmp_path / "settings.py").write_text("STEP = 0")
+        text = MODULE.format(top=textwrap.dedent(top), init=init, factor=factor)
+        (tmp_path / "users.py").write_text(text)
+        importlib.invalidate_caches()
+        settings = BASE | {"checkpoint_seconds": 1e-9}
+        settings |= {"callbacks": ["users:Callback"]} if "class Callback" in top else {}
+        settings |= {"loss": "users:Loss"} if "class Loss" in top else {}
+        made = trial(settings, model="users:Net", data=DATA)
+        run = made.run
+        made.run = lambda: forget() or run()
+        return made
+
+    yield make
+    forget()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_trial_has_the_same_bits(make, case):
+    whole, broken = make(**CASES[case]), make(**CASES[case])
+    assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
+    assert broken.flaw is None
+
+
+def test_what_is_done_once_in_each_process_is_done_again(make):
+    whole, broken = (make(ONCE.format(""), factor="once()") for _ in range(2))
+    assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
+    assert broken.flaw is None
+
+
+def test_a_counter_beside_it_is_named_as_what_a_checkpoint_cannot_hold(make):
+    flaw = make(ONCE.format("STEP += 1"), factor="once()").run().flaw
+    assert "changed STEP in users, as once sees it, and has set FUNCTION" in flaw
+
+
+def test_constants_and_the_models_own_weights_are_not_saved(tmp_path):
+    class Node:
+        def __init__(self, parent):
+            self.parent, self.depth = parent, 0
+
+    model = nn.Linear(7, 3)
+    model.chain = functools.reduce(lambda node, _: Node(node), range(20_000), None)
+    model.helper = helper = Node([model.weight])
+    helper.array, helper.loop = np.zeros(2_000_000), []
+    helper.loop.append(helper.loop)
+    helper.file = np.memmap(tmp_path / "data", mode="w+", shape=8)
+    reachable = Reachable({"": model})
+    nn.init.zeros_(model.weight)
+    helper.file += 1
+    assert reachable.state() == ({}, None)
+    helper.array[1] = helper.depth = 1
+    assert {key: set(data) for key, data in reachable.state()[0].items()} == {"helper": {"depth", "array"}}  # fmt: skip
