@@ -14,7 +14,7 @@ from tests.training.test_modes import BASE, DATA
 from tests.training.test_resume import assert_identical
 
 MODULE = """
-import copy, dataclasses, functools, random, types
+import collections, copy, dataclasses, functools, random, types
 import numpy as np, torch
 from torch import nn
 import settings
@@ -96,6 +96,18 @@ CASES = {
                 self.average.weight.data.lerp_(training.model.weight.data, 0.5)
                 training.model.scale = 1 + self.average.weight.detach().sum()
     """},
+    "a list of tensors that others share": {"top": """
+        class Callback:
+            def on_start(self, training):
+                self.average = torch.zeros(3, 7)
+                self.pairs = {"weight": [self.average], "model": 0}
+                self.weights = [training.model.weight.data]
+
+            def on_batch_end(self, training):
+                self.pairs["weight"][0].lerp_(self.weights[0].clamp_(-0.3, 0.3), 0.5)
+                training.model.scale = 1 + self.average.sum()
+    """},
+    "two lambdas": {"top": "SEEN = []", "init": "self.f, self.g = lambda: SEEN.append(1) or len(SEEN), lambda: 1", "factor": "self.g() / self.f()"},
     "a loss": {"top": """
         class Loss(nn.CrossEntropyLoss):
             def forward(self, outputs, targets):
@@ -113,6 +125,50 @@ def once():
     {}
     return FUNCTION()
 """
+
+
+SET_AGAIN = {
+    "a flag and an object": {"top": ONCE.format(""), "factor": "once()"},
+    "a name in a set": {"factor": "load() or TABLE['f']()", "top": """
+        TABLE, LOADED = {}, set()
+
+        def fill():
+            TABLE["f"] = lambda: 2
+
+        def load():
+            if "f" not in LOADED:
+                fill(), LOADED.add("f")
+    """},
+    "a loss's network": {"top": """
+        class Loss(nn.CrossEntropyLoss):
+            loads = 0
+
+            def forward(self, outputs, targets):
+                if not self.loads:
+                    self.loads, self.net = 1, nn.Tanh()
+                    self.register_buffer("shift", torch.ones(3), persistent=False)
+                return super().forward(self.net(outputs) + self.shift, targets)
+    """},
+    "a callback's bar and folder": {"top": """
+        class Callback:
+            def __init__(self):
+                self.epochs, self.folder = 0, None
+
+            def on_epoch_start(self, training):
+                self.folder = self.folder or str(id(training))
+                assert self.folder == str(id(training))
+                self.epochs, self.bar = self.epochs + 1, iter(range(9))
+    """},
+    "a callback's hook": {"top": """
+        class Callback:
+            hooks = 0
+
+            def on_epoch_start(self, training):
+                if not self.hooks:
+                    training.model.register_forward_hook(lambda _, __, output: output / 2)
+                self.hooks = 1
+    """},
+}  # fmt: skip
 
 
 @pytest.fixture
@@ -141,22 +197,35 @@ def make(trial, tmp_path, monkeypatch):
     forget()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | SET_AGAIN)
 def test_a_resumed_trial_has_the_same_bits(make, case):
-    whole, broken = make(**CASES[case]), make(**CASES[case])
+    whole, broken = (make(**(CASES | SET_AGAIN)[case]) for _ in range(2))
     assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
     assert broken.flaw is None
 
 
-def test_what_is_done_once_in_each_process_is_done_again(make):
-    whole, broken = (make(ONCE.format(""), factor="once()") for _ in range(2))
-    assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
-    assert broken.flaw is None
+REPLAY = """
+Step = collections.namedtuple("Step", "x")
+
+class Replay:
+    def __init__(self):
+        self.steps = collections.deque(maxlen=3)
+
+    def push(self, x):
+        self.steps.append(Step(x))
+        return self.steps[0].x.mean()
+"""
 
 
-def test_a_counter_beside_it_is_named_as_what_a_checkpoint_cannot_hold(make):
-    flaw = make(ONCE.format("STEP += 1"), factor="once()").run().flaw
-    assert "changed STEP in users, as once sees it, and has set FUNCTION" in flaw
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ({"top": ONCE.format("STEP += 1"), "factor": "once()"}, "STEP, which cannot be saved without FUNCTION, in users"),
+        ({"top": REPLAY, "init": "self.replay = Replay()", "factor": "self.replay.push(x)"}, "steps, whose items cannot be saved, in replay"),
+    ],
+)  # fmt: skip
+def test_a_checkpoint_names_the_numbers_that_it_cannot_hold(make, case, cause):
+    assert cause in make(**case).run().flaw
 
 
 def test_constants_and_the_models_own_weights_are_not_saved(tmp_path):
@@ -170,7 +239,7 @@ def test_constants_and_the_models_own_weights_are_not_saved(tmp_path):
     helper.array, helper.loop = np.zeros(2_000_000), []
     helper.loop.append(helper.loop)
     helper.file = np.memmap(tmp_path / "data", mode="w+", shape=8)
-    reachable = Reachable({"": model})
+    reachable = Reachable({"": model}, {})
     nn.init.zeros_(model.weight)
     helper.file += 1
     assert reachable.state() == ({}, None)

@@ -53,15 +53,19 @@ class BuiltObjects:
     ) -> None:
         self._layers, self._callbacks, self._host = layers, callbacks, host
         self._at_first = {k: x for k, x in objects_in(layers).items() if id(x) not in early}
-        self.reachable = Reachable({**layers, **callbacks})
+        hosts = {key: each for key, each in layers.items() if key == host}
+        inner = {key: each for key, each in layers.items() if key != host}
+        self.reachable = Reachable(inner, {**hosts, **callbacks})
 
     def state(self) -> tuple[Frozen | None, str | None]:
         """What `restore` takes, and the reason why a resume would train differently, if any."""
-        reached, flaw = self.reachable.state()
-        if flaw:
-            return None, flaw
         now = objects_in(self._layers)
         built, removed = self._built(now), self._at_first.keys() - now.keys()
+        # A callback that has added a hook must find itself new on a resume, to add it again.
+        added = now.keys() - built.keys() - self._at_first.keys()
+        reached, flaw = self.reachable.state(with_callbacks=not added)
+        if flaw:
+            return None, flaw
         paths = self._paths(built) if built else {}
         for (key, name, hook), value in list(built.items()):
             try:

@@ -1,8 +1,4 @@
-"""The data that training changes beyond the layers: in helper objects, generators and globals.
-
-A flag or a lazily built object out there usually stands for something that is done once in each
-process, such as a patch or a download. It is therefore left for the next process to set again.
-"""
+"""Finding the state beyond a model's layers: in helper objects, random generators and globals."""
 
 from __future__ import annotations
 
@@ -23,7 +19,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from dasktrain.training.checkpoint.attributes import MODULE_NAMES, filled, is_data, mark_of
+from dasktrain.training.checkpoint.attributes import MODULE_NAMES, is_data
+from dasktrain.training.checkpoint.holder import Holder, Read, Write, address_of
 
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -37,100 +34,82 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]
 _PLAIN_BASES = (object, abc.ABC, typing.Generic, SimpleNamespace, argparse.Namespace)
 _MOST_OBJECTS = 1000
 """More objects than this in one container are taken for a data set, and are not searched."""
-_MOST_VALUES = 100_000
-"""A container that starts with more values is taken for a constant, as checking it is slow."""
 _MOST_HOLDERS = 10_000
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_Read = Callable[[], Mapping[Any, Any]]
-_Write = Callable[[Any, Any], object]
-
-
-class _Holder:
-    """Named values that belong together, such as an object's attributes or a function's globals."""
-
-    def __init__(self, read: _Read, write: _Write, keeps_flags: bool) -> None:
-        self._read, self._write, self._keeps_flags = read, write, keeps_flags
-        self.at_first = dict(read())
-        self._marks = {name: mark_of(x) for name, x in self.at_first.items() if _is_state(x)}
-
-    def changes(self) -> tuple[dict[Any, Any], list[Any]]:
-        """The changed data, each with whether it changed in place, and what cannot go with it."""
-        data, others = {}, []
-        for name, value in self._read().items():
-            is_same = name in self.at_first and self.at_first[name] is value
-            if not _is_state(value):
-                others += [name] if name in self._marks or not is_same else []
-            elif name not in self._marks or mark_of(value) != self._marks[name]:
-                self._marks.pop(name, None)  # it may change back
-                data[name] = value, is_same
-        flags = [name for name, (value, _) in data.items() if isinstance(value, bool)]
-        others += [] if self._keeps_flags else flags
-        return ({}, []) if others and len(flags) == len(data) else (data, others)
-
-    def restore(self, data: Mapping[Any, Any]) -> None:
-        live = self._read()
-        for name, (value, in_place) in data.items():
-            self._marks.pop(name, None)
-            self._write(name, filled(live.get(name), value) if in_place else value)
 
 
 class Reachable:
-    """Tracks what `roots` hold, and the globals that their code names. Libraries are not entered.
+    """Tracks what the layers and others hold, and the globals that their code names.
 
-    The roots' own attributes and weights are saved by others. Create it as training begins.
+    Libraries are not entered. Create it as training begins, before any restore.
     """
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._holders: dict[str, _Holder] = {}
+    def __init__(self, layers: Mapping[str, nn.Module], others: Mapping[str, object]) -> None:
+        """The attributes and weights of both kinds of objects are saved elsewhere.
+
+        A number that the `layers` reach shapes the training, so its loss is a flaw. The `others`,
+        such as callbacks, mostly count for a log.
+        """
+        self._holders: dict[str, Holder] = {}
+        self._generators: dict[str, Any] = {}
+        self._needed: set[str] = set()
+        self._callbacks: set[str] = set()
         self._queue: deque[tuple[str, object]] = deque()
-        self._seen = {id(each): each for each in roots.values()}
-        layers = [each for each in roots.values() if isinstance(each, nn.Module)]
-        self._weights = {id(x) for each in layers for x in each.parameters(recurse=False)}
-        for key, each in roots.items():
-            self._follow(key, {"class": type(each)})
-            if isinstance(each, nn.Module) or not hasattr(each, "state_dict"):
-                held = _attributes(each).items()
-                self._follow(key, {n: x for n, x in held if n not in MODULE_NAMES or "hook" in n})
-        self._search()
+        self._seen = {id(each): each for each in (*layers.values(), *others.values())}
+        self._layers = [each for each in self._seen.values() if isinstance(each, nn.Module)]
+        self._model: set[int] = set()
+        self._locate_model()
+        for roots in (layers, others):
+            for key, each in roots.items():
+                self._follow(key, {"class": type(each)})
+                is_loop = hasattr(each, "train_dataset")  # it replays its data after a restore
+                if isinstance(each, nn.Module) or not (is_loop or hasattr(each, "state_dict")):
+                    held = _attributes(each).items()
+                    own = {n: x for n, x in held if n not in MODULE_NAMES or "hook" in n}
+                    self._follow(key, own)
+            self._search(is_needed=roots is layers)
 
     def add(self, key: str, value: object) -> None:
-        """Track one more object, under a key that every process would give it."""
+        """Track an object that shapes the training, under a key that any process would give it."""
         self._queue.append((key, value))
-        self._search()
+        self._search(is_needed=True)
 
     def add_callback(self, key: str, callback: object) -> None:
-        """Track the attributes of a root that nothing else saves."""
-        self._hold(key, lambda: _attributes(callback), functools.partial(setattr, callback), False)
-        self._search()
+        """Track the attributes of one of the `others`, since nothing else saves them."""
+        self._hold(key, lambda: _attributes(callback), functools.partial(setattr, callback))
+        self._callbacks.add(key)
+        self._search(is_needed=False)
 
-    def state(self) -> tuple[dict[str, Any], str | None]:
+    def state(self, *, with_callbacks: bool = True) -> tuple[dict[str, Any], str | None]:
         """What `restore` takes, and the reason why a resume would train differently, if any."""
-        state = {}
+        self._locate_model()
+        state = {key: _GENERATORS[type(x)][0](x) for key, x in self._generators.items()}
         for key, holder in self._holders.items():
-            data, others = holder.changes()
-            if others:
-                changed = next(name for name in data if name not in others)
-                return {}, (
-                    f"training has changed {changed} in {key}, and has set {others[0]} beside it, "
-                    "which a new process may have to set itself"
-                )
-            if data:
-                state[key] = data
+            changes = holder.changes()
+            if changes.lost and key in self._needed:
+                return {}, f"training changes {changes.lost} in {key}"
+            if changes.data and (with_callbacks or key not in self._callbacks):
+                state[key] = changes.data
         return state, None
 
     def restore(self, state: Mapping[str, Any]) -> None:
         for key, data in state.items():
             if key in self._holders:
                 self._holders[key].restore(data)
+            elif generator := self._generators.get(key):
+                _GENERATORS[type(generator)][1](generator, data)
 
-    def _hold(self, key: str, read: _Read, write: _Write, keeps_flags: bool = True) -> None:
-        constants = {name for name, value in read().items() if _is_constant(value)}
+    def _locate_model(self) -> None:
+        tensors = [
+            x for each in self._layers for x in (*each.parameters(False), *each.buffers(False))
+        ]
+        self._model.clear()
+        self._model.update(filter(None, map(address_of, tensors)))
 
-        def own() -> dict[Any, Any]:
-            values = read().items()
-            return {n: x for n, x in values if n not in constants and id(x) not in self._weights}
-
-        holder = self._holders[key] = _Holder(own, write, keeps_flags)
+    def _hold(self, key: str, read: Read, write: Write, *, is_global: bool = False) -> None:
+        while key in self._holders:  # such as two lambdas of one function
+            key += "'"
+        holder = self._holders[key] = Holder(read, write, self._model, is_global)
         self._follow(key, holder.at_first)
 
     def _follow(self, key: str, values: Mapping[Any, Any]) -> None:
@@ -139,19 +118,21 @@ class Reachable:
                 name = name if isinstance(name, str) else position  # a hook's number varies
                 self._queue.append((f"{key}.{name}".lstrip("."), value))
 
-    def _search(self) -> None:
+    def _search(self, *, is_needed: bool) -> None:
         """Visit the nearest objects first, so that a large tree of them hides no others."""
+        before = set(self._holders)
         while self._queue and len(self._holders) < _MOST_HOLDERS:
             key, value = self._queue.popleft()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self._visit(key, value)
+                self._visit(key, value, is_needed)
+        if is_needed:
+            self._needed |= self._holders.keys() - before
 
-    def _visit(self, key: str, value: Any) -> None:
+    def _visit(self, key: str, value: Any, is_needed: bool) -> None:
         kind = type(value)
         if kind in _GENERATORS:
-            get, put = _GENERATORS[kind]
-            self._hold(key, lambda: {"state": get(value)}, lambda _, state: put(value, state))
+            self._generators[key] = value
         elif issubclass(kind, dict | list | tuple):
             self._visit_container(key, value)
         elif kind is functools.partial:
@@ -166,7 +147,7 @@ class Reachable:
             self._visit_class(value)
         elif issubclass(kind, nn.Module):
             self._visit_module(key, value)
-        elif _is_helper(kind):
+        elif _is_helper(kind) and (is_needed or not _is_data_set(kind)):
             write = functools.partial(object.__setattr__, value)  # a frozen dataclass has no other
             self._hold(key, lambda: _attributes(value), write)
             self._follow(key, {"class": kind})
@@ -189,12 +170,13 @@ class Reachable:
 
         def read() -> dict[str, Any]:
             own = {name: x for name, x in vars(module).items() if name not in MODULE_NAMES}
-            own.update(module.named_buffers(recurse=False))
-            return own | dict(module.named_parameters(recurse=False))
+            buffers = dict(module.named_buffers(recurse=False))
+            own |= buffers | dict(module.named_parameters(recurse=False))
+            return own | dict(module.named_children()) | {"its list of buffers": " ".join(buffers)}
 
         if not isinstance(module, torch.jit.ScriptModule):
             self._hold(key, read, functools.partial(setattr, module))
-            self._follow(key, dict(module.named_children()) | {"class": type(module)})
+            self._follow(key, {"class": type(module)})
 
     def _visit_class(self, kind: type) -> None:
         def read() -> dict[str, Any]:
@@ -202,7 +184,7 @@ class Reachable:
 
         if _is_users(kind.__module__):
             key = f"{kind.__module__}.{kind.__qualname__}"
-            self._hold(key, read, functools.partial(setattr, kind), keeps_flags=False)
+            self._hold(key, read, functools.partial(setattr, kind), is_global=True)
             self._follow(key, dict(enumerate(kind.__bases__)))
 
     def _visit_function(self, key: str, function: FunctionType) -> None:
@@ -221,16 +203,8 @@ class Reachable:
         modules = [vars(x) for x in named if type(x) is ModuleType and _is_users(x.__name__)]
         for space in (function.__globals__, *modules):
             where = f"{space['__name__']}, as {code.co_qualname} sees it"
-            self._hold(where, functools.partial(_named, space, names), space.__setitem__, False)
-
-
-def _is_state(value: object) -> bool:
-    return type(value) is nn.Parameter or is_data(value)
-
-
-def _is_constant(value: Any) -> bool:
-    is_long = type(value) in (list, tuple, set, dict) and len(value) > _MOST_VALUES
-    return is_long or type(value) is np.memmap
+            read = functools.partial(_named, space, names)
+            self._hold(where, read, space.__setitem__, is_global=True)
 
 
 def _is_bound(cell: CellType) -> bool:
@@ -255,11 +229,14 @@ def _attributes(value: object) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
+def _is_data_set(kind: type) -> bool:
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+
+
 def _is_helper(kind: type) -> bool:
-    """Whether a class is all the user's, and is no data set."""
-    is_data_set = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    """Whether a class is all the user's."""
     bases = (each for each in kind.__mro__ if each not in _PLAIN_BASES)
-    return not is_data_set and all(_is_users(each.__module__) for each in bases)
+    return all(_is_users(each.__module__) for each in bases)
 
 
 def _is_users(module: str) -> bool:
