@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from torch import nn
 
+from dasktrain.training.checkpoint.attributes import Attributes
 from dasktrain.training.checkpoint.reachable import Reachable
 from tests.training.test_modes import BASE, DATA
 from tests.training.test_resume import assert_identical
@@ -245,3 +246,11 @@ def test_constants_and_the_models_own_weights_are_not_saved(tmp_path):
     assert reachable.state() == ({}, None)
     helper.array[1] = helper.depth = 1
     assert {key: set(data) for key, data in reachable.state()[0].items()} == {"helper": {"depth", "array"}}  # fmt: skip
+
+
+def test_a_swap_in_a_layers_large_array_is_saved():
+    layer = nn.Identity()
+    layer.order = np.arange(2_000_000)
+    attributes = Attributes({"": layer})
+    layer.order[[1, 2]] = 2, 1
+    assert list(attributes.note_changes()) == [("", "order")]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import io
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from dasktrain.training.torch_internals import version_of
 _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MOST_HASHED = 1_000_000
 _MOST_DEPTH = 50
 _IN_PLACE = "in place"
 _BUFFER = "buffer "
@@ -108,19 +107,22 @@ def filled(target: Any, value: Any) -> Any:
     return target
 
 
-def mark_of(value: Any) -> object:
+def digest(array: Any) -> object:
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+def mark_of(value: Any, of_array: Callable[[Any], object] = digest) -> object:
     """A fingerprint that stays equal for as long as `value` is unchanged."""
     if type(value) in _SEQUENCES + _MAPPINGS:
-        return [mark_of(each) for each in (value.items() if isinstance(value, dict) else value)]
+        parts = value.items() if isinstance(value, dict) else value
+        return [mark_of(each, of_array) for each in parts]
     if isinstance(value, torch.Tensor):  # not hashed, since it may be a whole data set on a GPU
         # A change through `.data` leaves the version as it is, but seldom the sum.
         is_summed = value.dtype in _FLOATS and value.layout == torch.strided
         is_summed = is_summed and not (value.is_meta or value.is_nested)
         return WeakIdRef(value), version_of(value), is_summed and repr(value.detach().sum().item())
     if isinstance(value, np.ndarray):
-        if value.size > _MOST_HASHED and value.dtype.kind in "biufc":  # it may be a whole data set
-            return repr(value.sum()), mark_of(value.flat[:: value.size // _MOST_HASHED + 1])
-        return hashlib.sha256(value.tobytes()).digest()
+        return of_array(value)
     return repr(value)
 
 

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dasktrain.training.checkpoint.attributes import filled, is_data, mark_of
+from dasktrain.training.checkpoint.attributes import digest, filled, is_data, mark_of
 
 Read = Callable[[], Mapping[Any, Any]]
 Write = Callable[[Any, Any], object]
 _MOST_VALUES = 100_000
 """A container that starts with more values is taken for a constant, as checking it is slow."""
+_MOST_HASHED = 1_000_000
 _FLAGS = (bool, type(None), torch.Size, torch.device, torch.dtype)
 
 
@@ -42,7 +43,9 @@ class Holder:
         self._constants = {name for name, value in read().items() if _is_constant(value)}
         self.at_first = self._values()
         data = {name: value for name, value in self.at_first.items() if self._is_data(value)}
-        self._marks: dict[Any, object] = {name: mark_of(value) for name, value in data.items()}
+        self._marks: dict[Any, object] = {
+            name: mark_of(value, _sampled) for name, value in data.items()
+        }
         self._arrays = {name: _arrays_in(value) for name, value in data.items()}
         self._numbers = {name for name, x in data.items() if _is_numeric(x) and list(_leaves(x))}
 
@@ -56,7 +59,7 @@ class Holder:
                 others += [name] if name in self._marks or not is_same else []
                 if is_same and name in self._marks and self._is_wrapped(value):
                     return Changes(lost=f"{name}, whose items cannot be saved,")
-            elif name not in self._marks or mark_of(value) != self._marks[name]:
+            elif name not in self._marks or mark_of(value, _sampled) != self._marks[name]:
                 self._marks[name] = object()  # it may change back
                 arrays = list(map(id, self._arrays.get(name, ())))
                 data[name] = value, is_same, is_same and arrays == list(map(id, _arrays_in(value)))
@@ -103,6 +106,13 @@ def address_of(value: object) -> int | None:
         return None
     assert isinstance(value, Tensor)
     return value.untyped_storage().data_ptr() or None if value.layout == torch.strided else None
+
+
+def _sampled(array: Any) -> object:
+    """A fingerprint from a large array's sum and a sample, since it may be a whole data set."""
+    if array.size > _MOST_HASHED and array.dtype.kind in "biufc":
+        return repr(array.sum()), digest(array.flat[:: array.size // _MOST_HASHED + 1])
+    return digest(array)
 
 
 def _leaves(value: Any, depth: int = 8) -> Iterator[Any]:
