@@ -34,13 +34,11 @@ def wait_until(condition, what="a condition", seconds=PATIENCE):
     return value
 
 
-def has_exited(process):
+def has_exited(pid):
     """Whether a process has let go of its locks, which a killed one does after its memory."""
     try:
-        return not process.is_running() or (process.status(), process.num_threads()) == (
-            "zombie",
-            1,
-        )
+        process = psutil.Process(pid)
+        return process.status() == "zombie" and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 

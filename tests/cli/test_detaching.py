@@ -66,7 +66,7 @@ def signal_everything(project, number=signal.SIGKILL):
     for process in sorted(processes, key=lambda each: each.pid != holder.pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
-    wait_until(lambda: all(map(has_exited, processes)) and not project.processes(), "their end")
+    wait_until(lambda: all(has_exited(each.pid) for each in processes) and not project.processes())
 
 
 def until_it_ends(out):

@@ -5,12 +5,11 @@ import json
 import sys
 import threading
 
-import psutil
 import pytest
 
 from dasktrain.views import notification
 from tests.documents import blocks
-from tests.harness import result_of, wait_until
+from tests.harness import has_exited, result_of, wait_until
 
 TOKEN = "s3cr3t-0123456789-abcdef"
 RECORD = ["sh", "-c", 'cat >> "$GATES/told"']
@@ -124,7 +123,7 @@ def test_a_command_that_floods_and_hangs_is_killed_with_its_children(tmp_path, m
     assert "was killed after 2 s" in outcome and "*" * len(TOKEN) in outcome
     assert len(outcome) < 3000 and TOKEN not in outcome
     pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+    wait_until(lambda: has_exited(pid))
 
 
 def test_the_manuals_script_posts_to_a_webhook(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dasktrain.data.nested import map_parts
 from dasktrain.training.checkpoint.attributes import digest, filled, is_data, mark_of
 
 Read = Callable[[], Mapping[Any, Any]]
@@ -53,9 +54,10 @@ class Holder:
         values, data = self._values(), {}
         others = [name for name in self.at_first if name not in values]
         flags: list[Any] = []
+        objects = {name for name, value in values.items() if not self._is_data(value)}
         for name, value in values.items():
             is_same = name in self.at_first and self.at_first[name] is value
-            if not self._is_data(value) or (self._is_global and self._is_loaded(name, value)):
+            if name in objects or (self._is_global and self._is_loaded(name, value)):
                 others += [name] if name in self._marks or not is_same else []
                 if is_same and name in self._marks and self._is_wrapped(value):
                     return Changes(lost=f"{name}, whose items cannot be saved,")
@@ -65,7 +67,7 @@ class Holder:
                 data[name] = value, is_same, is_same and arrays == list(map(id, _arrays_in(value)))
                 if not _is_numeric(value):
                     (flags if isinstance(value, _FLAGS) else others).append(name)
-        if self._is_global or not all(map(self._is_data, values.values())):
+        if self._is_global or objects:
             others += flags  # a flag may be about the object beside it
         if not others:
             return Changes(data if len(data) > len(flags) else {})
@@ -87,12 +89,14 @@ class Holder:
 
     def _is_data(self, value: object) -> bool:
         is_plain = is_data(value) or type(value) in (nn.Parameter, *_FLAGS)
-        return is_plain and not any(address_of(x) in self._model for x in _arrays_in(value))
+        return is_plain and not self._is_models(value)
+
+    def _is_models(self, value: object) -> bool:
+        return any(address_of(each) in self._model for each in _arrays_in(value))
 
     def _is_wrapped(self, value: object) -> bool:
         """Whether `value` has numbers in containers of the user's own, such as named tuples."""
-        is_models = any(address_of(each) in self._model for each in _arrays_in(value))
-        return _is_numeric(value) and not (is_models or is_data(value))
+        return _is_numeric(value) and not (self._is_models(value) or is_data(value))
 
     def _is_loaded(self, name: Any, value: object) -> bool:
         """Whether `value` looks like a table that was loaded on first use."""
@@ -142,14 +146,10 @@ def _with_arrays_of(live: Any, saved: Any) -> Any:
     arrays = iter(_arrays_in(live))
 
     def rebuild(value: Any) -> Any:
-        if isinstance(value, dict):
-            value.update({key: rebuild(each) for key, each in value.items()})
-        elif isinstance(value, list | deque):
-            return filled(value, type(value)(map(rebuild, value)))
-        elif type(value) is tuple:
-            return tuple(map(rebuild, value))
-        return (
-            filled(next(arrays, None), value) if isinstance(value, Tensor | np.ndarray) else value
-        )
+        if isinstance(value, Tensor | np.ndarray):
+            return filled(next(arrays, None), value)
+        if isinstance(value, deque):
+            return deque(map(rebuild, value), value.maxlen)
+        return map_parts(rebuild, value)
 
     return saved if isinstance(saved, Tensor | np.ndarray) else rebuild(saved)

@@ -195,7 +195,7 @@ class Reachable:
         if cells := dict(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             self._hold(
                 f"the closure of {key}",
-                lambda: {name: x.cell_contents for name, x in cells.items() if _is_bound(x)},
+                lambda: _contents(cells),
                 lambda name, value: setattr(cells[name], "cell_contents", value),
             )
         names = sorted(name for name in _names_in(code) if name[:2] != "__")
@@ -207,10 +207,12 @@ class Reachable:
             self._hold(where, read, space.__setitem__, is_global=True)
 
 
-def _is_bound(cell: CellType) -> bool:
-    with contextlib.suppress(ValueError):
-        return cell.cell_contents is not cell
-    return False
+def _contents(cells: Mapping[str, CellType]) -> dict[str, Any]:
+    contents = {}
+    for name, cell in cells.items():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            contents[name] = cell.cell_contents
+    return contents
 
 
 def _named(space: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
