@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from dasktrain.core.state.events import AttemptLost, AttemptStarted
+from dasktrain.worker import devices
+from dasktrain.worker.sharing import ticket_files
 from tests.harness import require, wait_until
 from tests.lab_steps import STEPS, TRAINER, step, stubborn, trainer
 from tests.machines import Lan
@@ -150,6 +152,32 @@ def test_a_higher_priority_pre_empts_each_kind_of_trial_and_none_loses_a_step(si
         assert (lost.loss, lost.message) == ("blameless", f"it was pre-empted by {taker}")
     assert_no_step_is_lost(ann, *kinds)
     assert_equal_weights(ann)
+
+
+def test_a_slot_that_gets_no_dask_thread_gives_up_a_gpu_that_another_run_holds(project, users):
+    site = OnStockDask(project, users)
+    ann, bob = users
+    bob.project.pipeline(stubborn("urgent", 4), priority=1)
+    ann.project.pipeline(step("brief", repeats=4))
+    bob.gates.hold("urgent")
+    high = site.start(bob)
+    high.until(lambda: len(bob.steps_of("urgent")) == 4, "four GPUs")
+    low = site.start(ann)
+    low.until_it_says("waiting for GPUs in use by")
+
+    def hide_bobs_ticket():
+        for file in (devices.LOCKS / ticket_files.FOLDER).glob("*.json"):
+            with contextlib.suppress(OSError):
+                if str(bob.project.out) in file.read_text():
+                    file.unlink()
+        return "has its threads taken by other work" in low.output
+
+    low.until(hide_bobs_ticket, "slots on Bob's GPUs")
+    wait_until(lambda: seen(site, ann) == ([0, 4], {ann.name}), "Ann to wait again", seconds=60)
+    low.until(lambda: f"in use by {bob.name}" in ann.start("status", ann.project.out).ends())
+    bob.gates.release("urgent")
+    for run in (high, low):
+        run.ends()
 
 
 def test_equal_runs_end_up_with_two_gpus_each_and_a_killed_one_leaves_nothing(site):

@@ -53,7 +53,7 @@ class Sharing:
         self._pool, self._demands = pool, demands
         self.access = Access()
         self.preempted: dict[Gang, str] = {}
-        """The gangs whose GPUs a higher priority takes, each with the run that takes them."""
+        """The gangs whose GPUs a higher priority takes or another run has, each with that run."""
         self.is_contested = False
         """Whether another run waits for GPUs on one of the machines."""
         self._sites: dict[str, _Site] = {}
@@ -212,6 +212,10 @@ class Sharing:
         for slot in site.slots:
             for name in (name for name in map(slot.node.lock_name, slot.gpu_ids) if name in takers):
                 self._give_up(slot.gang, given_up.get(name), takers[name])
+            # Without a Dask thread, a slot never gets as far as the lock that would turn it back.
+            if slot.waits_for_a_thread and slot in slot.gang.late_slots(self._pool.clock()):
+                for name in holds.keys() & map(slot.node.lock_name, slot.gpu_ids):
+                    self.preempted[slot.gang] = str(holds[name][0])
 
     def _give_up(self, gang: Gang, handover: Handover | None, taker: Ticket) -> None:
         if handover is Handover.PREEMPT:
