@@ -130,7 +130,8 @@ class Updater:
         for tensors, group in zip(self._arguments[slot], groups, strict=True):
             if self._is_sgd:
                 lists = (*tensors[:2], tensors[2] if group["momentum"] else [])
-                call = partial(torch_internals.sgd_kernel, *lists, **group, is_first_step=is_first)
+                begins = is_first and bool(group["momentum"])  # or CUDA's kernel warns
+                call = partial(torch_internals.sgd_kernel, *lists, **group, is_first_step=begins)
             else:
                 call = partial(self._adam, *tensors, **group)
             self._calls[slot].append(call)

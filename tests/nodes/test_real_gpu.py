@@ -1,5 +1,6 @@
 """Whole runs on a real GPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from dasktrain.core.state import events
+from tests.api import test_lightning, test_transformers
 from tests.fusion.test_runs import CODE
 from tests.harness import result_of
 from tests.steps import train
@@ -127,3 +129,85 @@ def test_the_example_script_is_searched_on_a_shared_gpu(gpu):
     assert run["sweep"].best.devices == [GPU]
     assert all(each.is_cuda for each in torch.load(run["sweep"].best.weights_path).values())
     assert run["test"].best.performance["test_accuracy"] > 0.8
+
+
+def test_a_paused_script_has_the_scores_of_an_unpaused_one(gpu):
+    gpu.copy("examples/script")
+    shared = ["--set", "steps.sweep.resources.gpus=0.125", "--set", "steps.sweep.sampler=random"]
+    gpu.run(*shared, cpus=8)
+    paused, gpu.out = gpu.open()["sweep"].best, gpu.base / "runs" / "unpaused"
+    gpu.run(*shared, "--set", "steps.sweep.pruner=null", cpus=8)
+    whole = gpu.open()["sweep"].records[paused.worker_id]
+    assert paused.attempts > whole.attempts and paused.history == whole.history
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_lightning.test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job,
+        test_transformers.test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed,
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_a_frameworks_trial_resumes_with_the_same_bits(gpu, gates, test):
+    test(gpu, gates)
+    assert gpu.open()["killed"].best.devices == [GPU]
+
+
+def shown_by_top(project):
+    (host,) = json.loads(project.cli("top", "--json"))["hosts"]
+    return next(each for each in host["gpus"] if each["id"] == GPU)
+
+
+def test_a_run_waits_for_a_gpu_that_another_program_fills(gpu):
+    fill = "import signal, torch; x = torch.ones(2**30).cuda(); print('full', flush=True); signal.pause()"
+    other = gpu.spawn([sys.executable, "-c", fill])
+    other.until_it_says("full")
+    shown = shown_by_top(gpu)
+    assert shown["program"]["pid"] == other.pid
+    assert 2**32 < shown["memory_used"] < shown["memory_total"]
+    gpu.write("GPU.py", "def nothing(trial): return {}")
+    gpu.pipeline(step("nothing", resources={"gpu_memory": "2GB"}))
+    waiting = gpu.start_run()
+    waiting.until_it_says(f"(pid {other.pid})")
+    assert not gpu.events("fit", events.AttemptStarted)
+    other.kill()
+    waiting.ends()
+
+
+def test_a_pre_empted_trainer_frees_the_memory_and_ends_with_the_same_bits(gpu, gates):
+    gpu.write("net.py", CODE)
+    gpu.write("GPU.py", """
+        import time
+
+        import gates, torch
+
+        class Hog:
+            def on_start(self, training):
+                torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device="cuda")
+
+            def on_batch_end(self, training):
+                gates.note("step")
+                time.sleep(0.2 * (gates.FOLDER / "hold-step").exists())
+
+        def urgent(trial):
+            free, total = torch.cuda.mem_get_info()
+            return {"free": free / total}
+    """)  # fmt: skip
+    trainer = {"epochs": 40, "deterministic": True, "callbacks": ["GPU:Hog"]}
+    work = {"type": "train", "model": "net:net", "data": "net:data", "trainer": trainer, "seed": 1}
+    gpu.pipeline({"name": "hit", **work}, {"name": "calm", "from": None, "after": ["hit"], **work})
+    gates.hold("step")
+    low = gpu.start_run()
+    low.until(lambda: gates.notes, "training")
+    assert shown_by_top(gpu)["trial"] == "hit #0"
+    run, gpu.out, gpu.file = gpu.open(), gpu.base / "runs" / "urgent", gpu.folder / "urgent.yaml"
+    gpu.pipeline(step("urgent"), priority=1)
+    gpu.run()
+    assert gpu.open()["fit"].best.performance["free"] > 0.8
+    gates.release("step")
+    low.ends()
+    gpu.out = run.folder
+    hit, calm = (gpu.open()[name].best for name in ("hit", "calm"))
+    assert (hit.attempts, calm.attempts) == (2, 1)
+    torch.testing.assert_close(*(torch.load(r.weights_path) for r in (hit, calm)), rtol=0, atol=0)

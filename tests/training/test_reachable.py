@@ -7,6 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from dasktrain.training.checkpoint.attributes import Attributes
@@ -108,6 +109,16 @@ CASES = {
                 self.pairs["weight"][0].lerp_(self.weights[0].clamp_(-0.3, 0.3), 0.5)
                 training.model.scale = 1 + self.average.sum()
     """},
+    "a tensor whose sum stays": {"top": """
+        class Callback:
+            def on_start(self, training):
+                self.shares = torch.tensor([9.0, 1.0])
+
+            def on_batch_end(self, training):
+                self.shares.data.add_(torch.tensor([-1, 1]))
+                training.model.scale = self.shares[0] / 10
+    """},
+    "a buffer that is shuffled": {"init": "self.order = torch.arange(1, 6)", "factor": "1 / self.order.data.copy_(self.order.roll(1))[0]"},
     "two lambdas": {"top": "SEEN = []", "init": "self.f, self.g = lambda: SEEN.append(1) or len(SEEN), lambda: 1", "factor": "self.g() / self.f()"},
     "a loss": {"top": """
         class Loss(nn.CrossEntropyLoss):
@@ -181,7 +192,7 @@ def make(trial, tmp_path, monkeypatch):
         for name in ("users", "settings"):
             sys.modules.pop(name, None)
 
-    def make(top="", init="", factor=1):
+    def make(top="", init="", factor=1, gpus=0):
         (tmp_path / "settings.py").write_text("STEP = 0")
         text = MODULE.format(top=textwrap.dedent(top), init=init, factor=factor)
         (tmp_path / "users.py").write_text(text)
@@ -189,7 +200,7 @@ def make(trial, tmp_path, monkeypatch):
         settings = BASE | {"checkpoint_seconds": 1e-9}
         settings |= {"callbacks": ["users:Callback"]} if "class Callback" in top else {}
         settings |= {"loss": "users:Loss"} if "class Loss" in top else {}
-        made = trial(settings, model="users:Net", data=DATA)
+        made = trial(settings, model="users:Net", data=DATA, gpus=gpus)
         run = made.run
         made.run = lambda: forget() or run()
         return made
@@ -201,6 +212,20 @@ def make(trial, tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", CASES | SET_AGAIN)
 def test_a_resumed_trial_has_the_same_bits(make, case):
     whole, broken = (make(**(CASES | SET_AGAIN)[case]) for _ in range(2))
+    assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
+    assert broken.flaw is None
+
+
+ON_A_GPU = {name: CASES[name] for name in ("a helper's flag", "a moving average", "a loss")} | {
+    "a generator": {"init": "self.rng = torch.Generator('cuda')", "factor": "torch.rand(1, generator=self.rng, device='cuda')"},
+}  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("case", ON_A_GPU)
+def test_on_a_gpu_a_resumed_trial_has_the_same_bits(make, case):
+    whole, broken = (make(**ON_A_GPU[case], gpus=1) for _ in range(2))
     assert_identical(broken.run_with_kills_at_steps([1, 3, 5]), whole.run())
     assert broken.flaw is None
 

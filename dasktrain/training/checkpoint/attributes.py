@@ -21,7 +21,8 @@ from dasktrain.training.torch_internals import version_of
 
 _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = {each.itemsize: each for each in (torch.int8, torch.int16, torch.int32, torch.int64)}
+_SAMPLED = 1000
 _MOST_DEPTH = 50
 _IN_PLACE = "in place"
 _BUFFER = "buffer "
@@ -116,14 +117,25 @@ def mark_of(value: Any, of_array: Callable[[Any], object] = digest) -> object:
     if type(value) in _SEQUENCES + _MAPPINGS:
         parts = value.items() if isinstance(value, dict) else value
         return [mark_of(each, of_array) for each in parts]
-    if isinstance(value, torch.Tensor):  # not hashed, since it may be a whole data set on a GPU
-        # A change through `.data` leaves the version as it is, but seldom the sum.
-        is_summed = value.dtype in _FLOATS and value.layout == torch.strided
-        is_summed = is_summed and not (value.is_meta or value.is_nested)
-        return WeakIdRef(value), version_of(value), is_summed and repr(value.detach().sum().item())
+    if isinstance(value, torch.Tensor):  # a change through `.data` leaves the version as it is
+        return WeakIdRef(value), version_of(value), _checksum(value)
     if isinstance(value, np.ndarray):
         return of_array(value)
     return repr(value)
+
+
+def _checksum(tensor: torch.Tensor) -> object:
+    """The sum of a tensor's bits, and a sample. A hash would copy what may be a whole data set.
+
+    The sum of the values would not do: the gradients of a softmax, for one, add up to zero.
+    """
+    integer = _INTEGERS.get(tensor.element_size())
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    if integer is None or is_special or tensor.layout != torch.strided:
+        return None
+    bits, count = tensor.detach().resolve_conj().resolve_neg().view(integer), tensor.numel()
+    sample = bits.take(torch.arange(0, count, count // _SAMPLED + 1, device=bits.device))
+    return digest(torch.cat([sample, bits.sum(dtype=integer)[None]]).cpu().numpy())
 
 
 def is_data(value: Any, depth: int = 0) -> bool:
