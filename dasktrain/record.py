@@ -113,7 +113,7 @@ class Record:
                 problem = f"{weights} is not a plain state dict"
                 raise InputError(f"{problem}; open the record's weights_path yourself") from error
 
-        from dasktrain.training.models import load_model
+        from dasktrain.training.building import load_model
 
         with self._stored_code():
             return load_model(member.desc, weights, member.folder)

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from dasktrain.cli.step_progress import StepProgress
-from dasktrain.cli.summary import count_done, duration, pairs, running_trials, scores_of, time_left
+from dasktrain.cli.summary import count_done, duration, pairs, running_trials, time_left
 from dasktrain.cli.terminal import encodable, printable, silence
 
 _BAR_WIDTH = 20
@@ -86,9 +86,11 @@ class LiveDisplay:
         for step in steps:
             yield self._heading(step, width)
             if step.best:
-                scores = scores_of(step.best.performance, step.plan.objectives)
-                line = _line(f"  best #{step.best.number}  {scores}  ")
-                yield line.append_text(_line(pairs(step.best.plan.hps), "dim"))
+                scores = step.best.text(step.plan.objectives)
+                first, *others = step.best.trials
+                name = (first.plan.unit or "setting") if others else f"#{first.number}"
+                line = _line(f"  best {name}  {scores}  ")
+                yield line.append_text(_line(pairs(first.plan.hps), "dim"))
             yield from (_line(f"  {row}") for row in running_trials(step, rows_per_step))
 
     def _heading(self, step: StepProgress, width: int) -> Text:

@@ -13,9 +13,8 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.protocol.trial_files import LOG
 from dasktrain.results.run import describe
-from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
-from dasktrain.store.reading import RunReader
+from dasktrain.store.reading import RunReader, step_named, trial_named
 from dasktrain.views.records import Describer
 
 _CHUNK_BYTES = 1 << 20
@@ -110,20 +109,16 @@ def _selected_trials(
 ) -> tuple[list[TrialState], bool]:
     """The trials to print, and whether they have all ended."""
     run = describer.run
-    if name not in run.inputs.plans:
-        raise InputError(f'there is no step "{name}"; {suggest(name, run.inputs.plans)}')
-    step = run.steps[name]
+    step = step_named(run, name)
     # Only a finished step is over: a master that has just started may have yet to resume a stopped
     # or failed step.
     is_over = run.is_finished(name)
     if number is None:
         return list(step.trials.values()), is_over
-    if trial := step.trials.get(number) or step.set_aside.get(number):
-        return [trial], is_over or trial.has_ended
-    if may_wait and not is_over:
+    if may_wait and not is_over and number >= step.next_number:
         return [], False
-    known = f"its last is {step.next_number - 1}" if step.next_number else "it has none yet"
-    raise InputError(f'step "{name}" has no trial {number}; {known}')
+    trial = trial_named(run, name, number)
+    return [trial], is_over or trial.has_ended
 
 
 def _warn_if_master_died(describer: Describer) -> None:

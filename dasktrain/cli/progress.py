@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
-from dasktrain.cli.summary import count_done, failure, how_far, print_summary, scores_of, time_left
+from dasktrain.cli.summary import count_done, failure, how_far, print_summary, time_left
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.state.run_state import RunState
 from dasktrain.store.layout import RunFolder
@@ -102,5 +102,5 @@ def _one_line(step: StepProgress) -> str:
     parts += [f"{step.paused} paused" if step.paused else ""]
     parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
     if step.best:
-        parts.append(f"best {scores_of(step.best.performance, step.plan.objectives)}")
+        parts.append(f"best {step.best.text(step.plan.objectives)}")
     return f"{step.plan.name}: {', '.join(filter(None, parts))}"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.cli.progress import Progress
-from dasktrain.cli.summary import aligned, pairs, print_summary
+from dasktrain.cli.summary import aligned, print_summary
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
-from dasktrain.results.finding import run_folders
+from dasktrain.results.finding import overview, run_folders
 from dasktrain.results.run import describe
 from dasktrain.store import registry
 from dasktrain.store.layout import RunFolder
@@ -83,20 +83,7 @@ def list_all_runs() -> None:
 
 def _cells(folder: RunFolder) -> tuple[str, str, str, str, str]:
     try:
-        describer = describe(RunReader(folder))
+        status, start, steps, trials, best = overview(describe(RunReader(folder)))
     except (InputError, OSError) as error:
         return "unreadable", "", "", "", str(error)
-    run, plans = describer.run, describer.run.inputs.plans
-    best = ""
-    for name, plan in plans.items():
-        for trial in run.kept(name)[:1] if plan.objectives else ():
-            scores = {metric: trial.performance[metric] for metric in plan.objectives}
-            mark = run.outdated(trial)
-            best = f"{name}: {pairs(scores)}" + (f" ({mark})" if mark else "")
-    return (
-        "crashed" if describer.has_crashed else describer.status,
-        f"{datetime.fromtimestamp(run.start_time or 0):%Y-%m-%d %H:%M}",
-        f"{sum(map(run.is_finished, plans))}/{len(plans)}",
-        str(sum(len(run.steps[name].trials) for name in plans)),
-        best,
-    )
+    return status, f"{datetime.fromtimestamp(start):%Y-%m-%d %H:%M}", steps, str(trials), best

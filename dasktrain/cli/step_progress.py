@@ -13,6 +13,7 @@ from dasktrain.core.state.run_state import RunState, entry_of
 from dasktrain.core.state.step_state import StepState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.views.repeats import Setting, has_repeats, leading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class StepProgress:
     seconds_left: float | None = None
     is_waiting: bool = False
     """Whether the step is waiting for resources that another step's trials occupy."""
-    best: TrialState | None = None
+    best: Setting | None = None
     running: tuple[tuple[TrialState, int | None], ...] = ()
     """The running trials, each with the number of epochs that its desc asks for, if it has one."""
     new_failures: tuple[TrialState, ...] = ()
@@ -51,6 +52,8 @@ class ProgressMeter:
         self._failed = self._reused = self._most_epochs = 0
         self._epochs_ended = 0.0
         self._best: tuple[float, int] | None = None
+        self._leader: Setting | None = None
+        """The setting with the best mean, which replaces the best trial in a step of repeats."""
 
     def read(self, run: RunState, now: float) -> StepProgress:
         plan, step = run.inputs.plans[self._name], run.steps[self._name]
@@ -97,7 +100,7 @@ class ProgressMeter:
             spent=spent,
             seconds_left=left if left and left > 0 and step.status == "running" else None,
             is_waiting=step.status == "running" and not step.running and _any_trial_is_running(run),
-            best=None if best is None else step.trials[best],
+            best=self._leader or (None if best is None else Setting([step.trials[best]])),
             running=tuple(self._epochs.items()),
             new_failures=failures,
         )
@@ -124,6 +127,8 @@ class ProgressMeter:
             if plan.objectives and (entry := entry_of(plan, trial)):
                 rank = (entry.costs[0], trial.number)
                 self._best = min(self._best or rank, rank)
+        if newly_ended and plan.objectives and has_repeats(plan):
+            self._leader = next(iter(leading(run, plan.name)), None)
         return () if resets else tuple(trial for trial in newly_ended if trial.status == "error")
 
     def _partial_trials_done(self, step: StepState) -> float:

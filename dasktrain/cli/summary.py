@@ -20,8 +20,10 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.dependencies import uses_after
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.node_list import NodeList
+from dasktrain.views.figures import figure
 from dasktrain.views.plans import in_words
-from dasktrain.views.records import Describer
+from dasktrain.views.records import Describer, has_diverged
+from dasktrain.views.repeats import Setting, has_repeats, later_test, leading
 
 _SHOWN_KEPT = 10
 _SHOWN_FAILURES = 5
@@ -39,7 +41,7 @@ def duration(seconds: float) -> str:
 
 def pairs(values: Mapping[str, Any]) -> str:
     return "  ".join(
-        f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
+        f"{k}={figure(v)}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
     )
 
 
@@ -174,13 +176,15 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         "stopped for good" if trial.was_stopped_by_request else describer.trial_status(name, trial)
         for trial in step.trials.values()
     )
+    plan = describer.run.inputs.plans[name]
     origins = Counter("reused" for trial in step.trials.values() if trial.reused_from is not None)
+    origins.update("diverged" for t in step.trials.values() if has_diverged(t, plan.objectives))
     marks = filter(None, map(describer.run.outdated, step.trials.values()))
     origins.update(f"by {mark}" for mark in marks)
     tally = ", ".join(
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
     )
-    keys = describer.run.inputs.plans[name].step
+    keys = plan.step
     if tally and (budget := keys.epoch_budget):
         unit = keys.progress or "epochs"
         tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} {unit}"
@@ -196,13 +200,7 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         interrupted = (t for t in step.waiting.values() if t.can_resume and t.attempts[-1].lost)
         for trial in itertools.islice(interrupted, _SHOWN_RUNNING):
             yield f"  {trial.label} waits with its checkpoint: {cause(trial.attempts[-1].lost)}"
-    kept = describer.run.kept(name)
-    if kept and status == "running":
-        yield "  best so far:"
-    for trial in kept[:_SHOWN_KEPT]:
-        yield from _kept_trial_lines(describer, describer.run.inputs.plans[name], trial)
-    if len(kept) > _SHOWN_KEPT:
-        yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
+    yield from _result_lines(describer, plan)
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
     if status == "error" and not failed:
         yield f"  {cause(step.message)}"
@@ -210,6 +208,9 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         yield f"  {failure(trial)}"
     if len(failed) > _SHOWN_FAILURES:
         yield f"  and {len(failed) - _SHOWN_FAILURES} more failures"
+    if failed and not describer.run.inputs.stored.smoke:
+        words = ["dasktrain", "rerun", str(describer.folder.root), name, str(failed[0].number)]
+        yield f"  To debug: {shlex.join(words)} --pdb"
 
 
 def _what_it_waits_for(describer: Describer, name: str) -> str:
@@ -244,22 +245,54 @@ def _scored_at(plan: StepPlan, trial: TrialState) -> str:
     return f"  (model of {plan.step.progress or 'epoch'} {trial.scored_epoch} of {trial.epoch})"
 
 
-def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -> Iterator[str]:
-    objectives = plan.objectives
-    # Only a few metrics are shown: the objectives and their spread, then the test metrics that an
-    # evaluate step adds, then others, up to a limit.
-    spreads = {f"{metric}_std" for metric in trial.performance.keys() - objectives.keys()}
+def _result_lines(describer: Describer, plan: StepPlan) -> Iterator[str]:
+    run, is_search = describer.run, plan.step.type == "search"
+    if not (settings := leading(run, plan.name)):
+        return
+    best = settings[0].trials[0]
+    if is_search and (tested := later_test(run, plan.name, best)):
+        later, setting = tested
+        metrics = [m for m in _shown_metrics(setting, {}) if m.startswith("test")]
+        where = " ".join(filter(None, (later, setting.trials[0].plan.unit)))
+        yield f"  #{best.number} went on to score, in {where}:  {setting.text(metrics)}"
+    if describer.step_status(plan.name) == "running":
+        yield "  best so far:"
+    for setting in settings[:_SHOWN_KEPT]:
+        yield from _setting_lines(describer, plan, setting)
+    if len(settings) > _SHOWN_KEPT:
+        noun = "settings" if has_repeats(plan) else "kept"
+        yield f"  and {len(settings) - _SHOWN_KEPT} more {noun}"
+    if has_repeats(plan) and isinstance(plan.step.keep, int):
+        kept = [trial.label for trial in run.kept(plan.name)]
+        yield f"  kept, as the best single trials: {_some_of(kept)}"
+    rivals = sum(bool(t.history or t.performance) for t in run.steps[plan.name].trials.values())
+    if is_search and rivals > 1:
+        objective = next(iter(plan.objectives))
+        yield f"  The best {objective} was picked from {rivals:,} trials, so it is optimistic."
+
+
+def _some_of(labels: list[str]) -> str:
+    more = [f"and {len(labels) - _SHOWN_KEPT} more"] if len(labels) > _SHOWN_KEPT else []
+    return " ".join(labels[:_SHOWN_KEPT] + more)
+
+
+def _shown_metrics(setting: Setting, objectives: Mapping[str, str]) -> list[str]:
+    """The objectives, then the test metrics that an evaluate step adds, then a few others."""
+    deviations = {f"{metric}_std" for metric in setting.scores} - objectives.keys()
     ranked = sorted(
-        (metric for metric in trial.performance if metric not in spreads),
-        key=lambda m: (
-            m.removesuffix("_std") not in objectives,
-            not m.startswith("test"),
-            m.startswith("train_"),
-        ),
+        (metric for metric in setting.scores if metric not in deviations),
+        key=lambda m: (m not in objectives, not m.startswith("test"), m.startswith("train_")),
     )
-    scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
+    return ranked[: max(4, len(objectives))]
+
+
+def _setting_lines(describer: Describer, plan: StepPlan, setting: Setting) -> Iterator[str]:
+    trial, is_alone = setting.trials[0], len(setting.trials) == 1
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    title = f"{describer.label(trial)}{unit}{_ancestry(describer.run, plan, trial)}"
-    yield f"  {title}  {pairs(scores)}{_scored_at(plan, trial)}".rstrip()
-    if trial.plan.hps and trial.plan.index is not None:
+    title = _some_of(list(map(describer.label, setting.trials))) + unit
+    if len({str(each.plan.parent) for each in setting.trials}) == 1:
+        title += _ancestry(describer.run, plan, trial)
+    scores = setting.text(_shown_metrics(setting, plan.objectives))
+    yield f"  {title}  {scores}{_scored_at(plan, trial) if is_alone else ''}".rstrip()
+    if trial.plan.hps and (trial.plan.index is not None or not is_alone):
         yield f"      {pairs(trial.plan.hps)}"

@@ -6,18 +6,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from dasktrain.core.state import events
-from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.run_state import RunState, best_of
 from dasktrain.core.state.step_state import StepState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.errors import RunFailed
+from dasktrain.errors import RunFailed, SettingError
 from dasktrain.protocol.attempt_types import TRAINER_RULES
+from dasktrain.search import ranking
 from dasktrain.spec.pipeline import MeanOfLast
-from dasktrain.spec.plain import digest, same
+from dasktrain.spec.plain import digest, same, value_key
+from dasktrain.spec.planning.layers import add_sampled
 from dasktrain.spec.planning.limits import too_many_trials
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
 from dasktrain.spec.planning.subtrials import Subtrials
@@ -44,12 +46,19 @@ class Parent:
 
 
 def parents_of(
-    run: RunState, plan: StepPlan, kept: Callable[[str], Sequence[TrialState]] | None = None
+    run: RunState, plan: StepPlan, foreseen: Mapping[str, list[TrialState]] | None = None
 ) -> list[Parent]:
     """A step's parent trials, ordered by the step that they come from, and then best first.
 
-    `kept` replaces `run.kept`, to forecast the parents from steps that have not ended yet.
+    `foreseen` has the trials that steps will end with, to forecast the parents before they do.
     """
+
+    def chosen(step: StepPlan) -> list[TrialState]:
+        trials = foreseen[step.name] if foreseen else list(run.steps[step.name].trials.values())
+        if plan.step.take:
+            return _best_settings(step, trials, plan.step.take)
+        return best_of(step, trials) if foreseen else run.kept(step.name)
+
     if not plan.parent_steps:
         return [_from_folder(model) for model in plan.folder]
     return [
@@ -64,8 +73,25 @@ def parents_of(
             parts=trial.subtrials,
         )
         for step in plan.parent_steps
-        for trial in (kept or run.kept)(step.name)
+        for trial in chosen(step)
     ]
+
+
+def _best_settings(search: StepPlan, trials: list[TrialState], count: int) -> list[TrialState]:
+    """A search's best finished trials, and then those that it cut short, the furthest first."""
+    objective = dict([next(iter(search.objectives.items()))])
+    cut_short = [
+        (-trial.epoch, costs, trial.number)
+        for trial in trials
+        if trial.status in ("pruned", "stopped") and not trial.was_stopped_by_request
+        if (costs := ranking.costs(trial.performance, objective))
+    ]
+    by_number = {trial.number: trial for trial in trials}
+    ranked = best_of(search, trials, "all") + [by_number[each[-1]] for each in sorted(cut_short)]
+    by_point: dict[str, TrialState] = {}
+    for trial in ranked:
+        by_point.setdefault(trial.point, trial)
+    return list(by_point.values())[:count]
 
 
 def _from_folder(model: FolderModel) -> Parent:
@@ -93,6 +119,8 @@ def _conditions(plan: StepPlan, work: Work) -> list[Any]:
         later["mean_of_last"] = [plan.step.score.mean_of_last, sorted(plan.objectives)]
     if plan.step.progress:
         later["progress"] = plan.step.progress
+    if plan.step.take and work.gets_parent_files:
+        later["gets_parent_files"] = False
     return [plan.evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]
 
 
@@ -105,7 +133,7 @@ def _scores_saved(plan: StepPlan, work: Work) -> bool:
 
 
 def gets_parent_files(plan: StepPlan, work: Work) -> bool:
-    return plan.needs_parent_weights or work.gets_parent_files
+    return plan.needs_parent_weights or (work.gets_parent_files and not plan.step.take)
 
 
 def pruning_rule(plan: StepPlan) -> str | None:
@@ -142,6 +170,14 @@ def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | 
             return parent.parts[trial.part or 0]
         return parent
     return next(model for model in plan.folder if model.name == trial.plan.model)
+
+
+def holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
+    """The step and trial that have a trial's model: the parent, if an evaluation saved none."""
+    parent = parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
+    if trial.weights is None and trial.plan.parent and isinstance(parent, TrialState):
+        return holder_of_weights(run, run.inputs.plans[trial.plan.parent["step_name"]], parent)
+    return plan.name, trial
 
 
 def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.TrialPlanned:
@@ -237,8 +273,9 @@ def opening(
         return dataclasses.replace(opened, afresh=True)
     # Current trials come first, so that they win over set-aside trials with the same identity.
     usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
+    assumed = {t.number: hps for t in usable if (hps := assumed_hps(plan, t))}
     if plan.step.type == "search":
-        wanted = _wanted_by_search(run, plan, usable) if updated else set(step.trials)
+        wanted = _wanted_by_search(run, plan, usable, assumed) if updated else set(step.trials)
     else:
         asked = {child.identity: child for child in children(run, plan, parents)}
         wanted = _one_per_identity(t for t in usable if _matches(t, asked.get(t.plan.identity)))
@@ -258,7 +295,35 @@ def opening(
     last_resort = "stopped" if any(t.status == "stopped" for t in trials) else "pruned"
     again = [trial.number for trial in trials if runs_again(trial)]
     aside = sorted(everything.keys() - wanted)
-    return dataclasses.replace(opened, set_aside=aside, again=again, accepted=sorted(accepted))
+    assumed = {number: hps for number, hps in assumed.items() if number in wanted}
+    return dataclasses.replace(
+        opened, set_aside=aside, again=again, accepted=sorted(accepted), assumed=assumed
+    )
+
+
+def assumed_hps(plan: StepPlan, trial: TrialState) -> dict[str, Any]:
+    """The `was` of each key that came into the space after the trial was planned."""
+    point = dict(trial.sampled)
+    for key, domain in plan.space.domains.items():
+        if domain.has_was and key not in point and domain.applies(point):
+            point[key] = domain.was
+    return {key: value for key, value in point.items() if key not in trial.sampled}
+
+
+def contradicts(trial: TrialState, hps: Mapping[str, Any]) -> bool:
+    """Whether the trial's desc, or a default of the trainer, shows that it did not have `hps`."""
+
+    def is_kept(old: Any, new: Any) -> bool:
+        if not isinstance(new, dict):
+            return same(old, new) or same(old, {"type": new})
+        old = {"type": old} if isinstance(old, str) else old
+        return isinstance(old, dict) and all(is_kept(x, new.get(key)) for key, x in old.items())
+
+    try:
+        claimed = work_of(add_sampled(trial.plan.desc, hps)).with_defaults()
+    except (SettingError, ValueError):  # the trial is of an older pipeline, which `hps` do not fit
+        return True
+    return not is_kept(dict(trial.work.with_defaults()), dict(claimed))
 
 
 def is_settled(run: RunState, plan: StepPlan) -> bool:
@@ -282,15 +347,20 @@ def _has_result(trial: TrialState, plan: StepPlan) -> bool:
     return trial.lacks_objective and plan.objectives.keys() <= trial.performance.keys()
 
 
-def _matches(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
+def _matches(
+    trial: TrialState, asked: events.TrialPlanned | None, assumed: Mapping[str, Any] | None = None
+) -> bool:
     """Whether an existing trial is the one that the pipeline asks for, whatever its number."""
-    if asked is None or not same(trial.plan.desc, asked.desc):
+    if asked is None or (assumed and contradicts(trial, assumed)):
+        return False
+    if not same(add_sampled(trial.plan.desc, assumed) if assumed else trial.plan.desc, asked.desc):
         return False
     # A folder's model is matched by name, since its `worker_id` shifts when another is added.
     parent = trial.plan.parent if asked.model else asked.parent
     own = dataclasses.replace(
         asked,
         number=trial.number,
+        desc=trial.plan.desc,
         hps=trial.plan.hps,
         parent=parent,
         first_rung=trial.plan.first_rung,
@@ -306,16 +376,22 @@ def _one_per_identity(trials: Iterable[TrialState]) -> set[int]:
     return set(chosen.values())
 
 
-def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialState]) -> set[int]:
+def _wanted_by_search(
+    run: RunState,
+    plan: StepPlan,
+    trials: Collection[TrialState],
+    assumed: Mapping[int, dict[str, Any]],
+) -> set[int]:
     """The numbers of the trials that still belong to the search after an update."""
+    points = {trial: trial.sampled | assumed.get(trial.number, {}) for trial in trials}
 
     def fits(trial: TrialState) -> bool:
-        index, hps = trial.plan.index, trial.plan.hps
+        index, hps = trial.plan.index, points[trial]
         return (
             index is not None
             and plan.space.misfit(hps) is None
             and not plan.space.forbids(hps)
-            and _matches(trial, search_trial(plan, trial.number, index, hps))
+            and _matches(trial, search_trial(plan, -1, index, hps), assumed.get(trial.number))
             and trial.pruned_by in (None, pruning_rule(plan))
         )
 
@@ -324,8 +400,8 @@ def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialSta
     numbers = _one_per_identity(fitting)
     in_order = sorted((t for t in fitting if t.number in numbers), key=lambda t: t.plan.index or 0)
     if plan.sampler.type == "grid":  # a grid tries each point once
-        firsts = {trial.point: trial for trial in reversed(in_order)}
-        in_order = [trial for trial in in_order if firsts[trial.point] is trial]
+        firsts = {value_key(points[trial]): trial for trial in reversed(in_order)}
+        in_order = [trial for trial in in_order if firsts[value_key(points[trial])] is trial]
     staying = _with_their_rivals(step, plan, in_order[: search_size(run, plan)])
     return {trial.number for trial in staying}
 

@@ -366,7 +366,7 @@ def describe_update(run: RunState) -> Iterator[str]:
             parent_steps = " or ".join(parent.name for parent in plan.parent_steps)
             yield f"  {name}: keeps the trials whose parents are still kept by {parent_steps}"
             continue
-        parents = planning.parents_of(run, plan, foreseen.__getitem__)
+        parents = planning.parents_of(run, plan, foreseen)
         opened = planning.opening(run, plan, parents, 0.0)
         gone = set(opened.set_aside)
         staying = [trial for number, trial in everything.items() if number not in gone]
@@ -384,7 +384,18 @@ def describe_update(run: RunState) -> Iterator[str]:
             if lacking := sum(trial.weights_dropped for trial in kept):
                 line += f", retrains {lacking} whose weights had been removed"
             elif kept:
-                foreseen[name] = kept
+                foreseen[name] = done
             if is_search and plan.sampler.type != "grid":
                 line += " (to try new points, raise trials)"
         yield line
+        yield from _about_new_keys(plan, [step.trials[n] for n in gone & step.trials.keys()])
+
+
+def _about_new_keys(plan: StepPlan, leaving: list[TrialState]) -> Iterator[str]:
+    """Say how to keep the trials that are set aside for lack of a key that is new to the space."""
+    for key, domain in plan.step.space.items():
+        lacking = [t for t in leaving if key not in t.sampled and domain.applies(t.sampled)]
+        if lacking and not domain.has_was:
+            yield f"    to keep the trials from before {key}, give its domain their value as `was`"
+        elif others := [t for t in lacking if planning.contradicts(t, {key: domain.was})]:
+            yield f"    {count(len(others), 'trial')} had another value of {key} than its `was`"

@@ -13,17 +13,17 @@ from typing import Any
 from dasktrain.core import planning
 from dasktrain.core.slots import Slot
 from dasktrain.core.state.checkpoint import Checkpoint
+from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
-from dasktrain.master.recorder import Recorder
 from dasktrain.master.transfers import FileServer
 from dasktrain.protocol.attempt_types import Assignment, Candidate, TrialInfo
 from dasktrain.protocol.file_messages import FileRef
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
+from dasktrain.store.layout import RunFolder
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
 
@@ -46,25 +46,29 @@ def _loads_parent_weights(plan: StepPlan) -> bool:
 
 class Assigner:
     def __init__(
-        self, recorder: Recorder, decisions: StepDecisions, file_server: FileServer
+        self, folder: RunFolder, run: RunState, step: str, file_server: FileServer
     ) -> None:
-        self._folder, self._run = recorder.folder, recorder.run
-        self._decisions, plan = decisions, decisions.plan
-        self._file_server = file_server
-        self._smoke = recorder.run.inputs.stored.smoke
+        self._folder, self._run, self._step, self._file_server = folder, run, step, file_server
+        self._smoke, plan = run.inputs.stored.smoke, self._plan
         self._weights_are_used = any(
             plan in later.parent_steps and _loads_parent_weights(later)
-            for later in recorder.run.inputs.plans.values()
+            for later in run.inputs.plans.values()
         )
-        describer = Describer(recorder.folder, recorder.run, alive=True)
+        describer = Describer(folder, run, alive=True)
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
-    async def assign(self, trial: TrialState, token: str, slot: Slot) -> Assignment:
+    @property
+    def _plan(self) -> StepPlan:
+        return self._run.inputs.plans[self._step]
+
+    async def assign(
+        self, trial: TrialState, token: str, slot: Slot | None, *, awaits_decision: bool
+    ) -> Assignment:
         """Build the assignment. Await `Recorder.synced` first, so that the checkpoint is in place.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
-        plan = self._decisions.plan
+        plan = self._plan
         assignment = Assignment(
             token=token,
             number=trial.number,
@@ -73,15 +77,15 @@ class Assigner:
             evaluates=plan.evaluates,
             start_from_parent=plan.needs_parent_weights,
             timeout=plan.step.timeout,
-            awaits_decision=self._decisions.judges_reports,
+            awaits_decision=awaits_decision,
             smoke=self._smoke,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
             listens_before_training=trial.work.saves_on_request and not plan.evaluates,
             stall=plan.step.stall,
             processes=plan.step.processes,
-            nodes=len(slot.gang.slots),
-            node_rank=slot.gang.slots.index(slot),
+            nodes=len(slot.gang.slots) if slot else 1,
+            node_rank=slot.gang.slots.index(slot) if slot else 0,
             pause_at=trial.until,
             has_paused=any(attempt.paused for attempt in trial.attempts),
             score="mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score,
@@ -111,7 +115,7 @@ class Assigner:
             assignment = dataclasses.replace(assignment, files=files)
         if trial.plan.candidates:
             return self._with_candidates(assignment, trial.plan.candidates)
-        plan = self._decisions.plan
+        plan = self._plan
         parent = planning.parent_of(self._run, plan, trial)
         if parent is None:
             return assignment
@@ -170,7 +174,7 @@ class Assigner:
         return files
 
     def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[FileRef, ...]:
-        folder = self._folder.trial(self._decisions.plan.name, trial)
+        folder = self._folder.trial(self._step, trial)
         if checkpoint.checksums is None:
             names = [name for name, _ in walk(folder) if not is_part_of(name, FAILED_ATTEMPT)]
             for name in {CHECKPOINT, *trial.work.checkpoint_files}.intersection(names):

@@ -140,8 +140,10 @@ class Attempts:
 
     async def _assignment(self, trial: TrialState, slot: Slot, lease: Lease) -> Assignment | None:
         """A trial's assignment, or `None` if its attempt ends. Await `Recorder.synced` first."""
+        step = self._steps[slot.gang.step]
         try:
-            return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
+            awaits = step.decisions.judges_reports
+            return await step.assigner.assign(trial, lease.token, slot, awaits_decision=awaits)
         except DamagedCheckpoint as damage:
             if self._is_running(lease, trial):
                 why = f"its checkpoint is damaged: {damage}"

@@ -43,7 +43,7 @@ async def export_step(
     written = 0
     try:
         for position, trial in _in_order(run, plan):
-            step, holder = _holder_of_weights(run, plan, trial)
+            step, holder = planning.holder_of_weights(run, plan, trial)
             weights, home = folder.weights(step, holder), folder.trial(step, holder)
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
@@ -95,14 +95,6 @@ def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
     asked = planning.children(run, plan, planning.parents_of(run, plan))
     places = {child.identity: place for place, child in enumerate(asked)}
     return [(places[trial.plan.identity], trial) for trial in kept]
-
-
-def _holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
-    """The step and trial whose weights to export: the parent, if an evaluation saved none."""
-    parent = planning.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
-    if trial.weights is None and trial.plan.parent and isinstance(parent, TrialState):
-        return _holder_of_weights(run, run.inputs.plans[trial.plan.parent["step_name"]], parent)
-    return plan.name, trial
 
 
 def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, content: str) -> str:

@@ -155,7 +155,8 @@ class StepRun:
         """The trials whose model files were verified already, or were kept when the step began."""
         self._retrained: set[TrialState] = set()
         self.decisions = StepDecisions(run, name, self._emit, self._resolve, self._recorder.now())
-        self.assigner = Assigner(self._recorder, self.decisions, steps.file_server)
+        folder, run = self._recorder.folder, self._recorder.run
+        self.assigner = Assigner(folder, run, self.decisions.plan.name, steps.file_server)
         self.choosing = asyncio.Lock()
         """Held from choosing a trial until it has started, so that no two slots get the same."""
         self.error: RunFailed | None = None

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import pickle
 import sys
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import dask
 import distributed
@@ -76,6 +76,12 @@ def route_dask_logs(handler: logging.Handler) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.WARNING)
+
+
+class Caller(Protocol):
+    """What answers a node's calls: a `Link`, or the run folder itself under `dasktrain rerun`."""
+
+    async def call(self, message: Call[Reply]) -> Reply: ...
 
 
 class Link:

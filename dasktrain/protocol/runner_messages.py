@@ -112,6 +112,15 @@ class SaveModule:
 
 
 @dataclass(frozen=True)
+class FindHeldOut:
+    """Asks for a trainer's held-out rows. Answered with them by split, or with an error's text."""
+
+    desc: dict[str, Any]
+    about: dict[str, Any]
+    """The model's `model.json`."""
+
+
+@dataclass(frozen=True)
 class GangInfo:
     """A node's rank in a multi-node trial, and the trial's rendezvous address."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -19,10 +20,13 @@ from dasktrain.spec.plain import digest
 from dasktrain.spec.planning.changes import result_settings
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
+from dasktrain.views.figures import figure, with_deviation
 from dasktrain.views.records import Describer, names_in
+from dasktrain.views.repeats import Setting, has_repeats, leading
 
 ABSENT = "-"
-_MOST_FILES = 20
+_MOST_FILES = _MOST_SETTINGS = 20
+_DIGITS = 5
 
 
 class Row(NamedTuple):
@@ -41,7 +45,6 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    labels: list[str]
     runs: list[Describer]
 
     @classmethod
@@ -49,18 +52,24 @@ class Comparison:
         folders = [RunFolder.find(path) for path in paths]
         if len(set(folders)) < max(2, len(folders)):
             raise InputError("name two or more runs, each once")
-        shared = os.path.commonpath([folder.root.parent for folder in folders])
-        labels = [os.path.relpath(folder.root, shared) for folder in folders]
-        return cls(labels, [describe(RunReader(folder)) for folder in folders])
+        return cls([describe(RunReader(folder)) for folder in folders])
+
+    @property
+    def labels(self) -> list[str]:
+        roots = [each.folder.root for each in self.runs]
+        shared = os.path.commonpath([root.parent for root in roots])
+        return [os.path.relpath(root, shared) for root in roots]
 
     @property
     def steps(self) -> list[str]:
         """The names of the steps of all runs. Steps of different runs are matched by name."""
         return names_in([each.run.inputs.plans for each in self.runs])
 
-    def best_of(self, step: str) -> list[TrialState | None]:
-        kept = (e.run.kept(step) if step in e.run.inputs.plans else [] for e in self.runs)
-        return [next(iter(trials), None) for trials in kept]
+    def leading(self, step: str) -> list[list[Setting]]:
+        return [leading(e.run, step) if step in e.run.inputs.plans else [] for e in self.runs]
+
+    def best_of(self, step: str) -> list[Setting | None]:
+        return [next(iter(settings), None) for settings in self.leading(step)]
 
     def sections(self) -> Iterator[Section]:
         yield Section("runs", [Row("status", [each.status for each in self.runs])])
@@ -97,9 +106,12 @@ class Comparison:
 
     def _rows_of(self, run: int, trial: TrialState) -> str:
         """A hash of the data, split and folds that a trial is scored on."""
-        desc, files = trial.plan.desc, self.runs[run].run.inputs.stored.files
-        named = [path for _, path in trial.work.data_paths()]
-        hashes = [stamp[2] for name, stamp in files.items() if name.startswith(tuple(named))]
+        desc, state = trial.plan.desc, self.runs[run].run
+        shared = set(state.files_read).intersection(*(each.run.files_read for each in self.runs))
+        files = {name: state.files_read[name] for name in shared} | state.inputs.stored.files
+        # The user's own code may take its rows from any file that it reads.
+        named = tuple(path for _, path in trial.work.data_paths()) or ("",)
+        hashes = sorted(stamp[2] for name, stamp in files.items() if name.startswith(named))
         return digest(desc.get("data"), desc["data_seed"], trial.plan.folds, hashes)
 
     def _step_rows(self, step: str) -> Iterator[Row]:
@@ -112,7 +124,7 @@ class Comparison:
         are_ranked = (bool(plan and plan.objectives) for plan in plans)
         yield Row("best", list(map(_title, self.runs, bests, are_ranked)))
         goals = [plan.objectives for plan in plans if plan]
-        scores = [trial.performance if trial else {} for trial in bests]
+        scores = [best.scores if best else {} for best in bests]
         metrics = names_in([*goals, *scores])
         spreads = {f"{metric}_std" for metric in metrics}.difference(*goals)
         for metric in (metric for metric in metrics if metric not in spreads):
@@ -120,20 +132,43 @@ class Comparison:
             values = [each.get(metric) for each in scores]
             cells = [_with_spread(each, metric) for each in scores]
             yield Row(metric, cells, _best_among(values, directions))
-        if len({self._rows_of(run, t) for run, t in enumerate(bests) if t}) > 1:
-            yield Row("data or split", ["differs" if trial else ABSENT for trial in bests])
-        hps = [trial.plan.hps if trial else {} for trial in bests]
+        if any(best and best.size for best in bests):
+            yield Row("mean of", [best.size or "n=1" if best else ABSENT for best in bests])
+        if len({self._rows_of(run, best.trials[0]) for run, best in enumerate(bests) if best}) > 1:
+            yield Row("data or split", ["differs" if best else ABSENT for best in bests])
+        hps = [best.trials[0].plan.hps if best else {} for best in bests]
         for key in names_in(hps):
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
+        yield from self._other_settings(step)
+
+    def _other_settings(self, step: str) -> Iterator[Row]:
+        """In a step of repeats, the settings after each run's best."""
+        plans = [each.run.inputs.plans.get(step) for each in self.runs]
+        columns = [
+            [f"{_name(run, each)}: {each.text(plan.objectives)}" for each in settings[1:]]
+            if plan and has_repeats(plan)
+            else []
+            for run, plan, settings in zip(self.runs, plans, self.leading(step), strict=True)
+        ]
+        rows = itertools.zip_longest(*columns, fillvalue=ABSENT)
+        for place, cells in enumerate(itertools.islice(rows, _MOST_SETTINGS), 2):
+            yield Row(f"setting {place}", list(cells))
 
 
-def _title(run: Describer, trial: TrialState | None, is_ranked: bool) -> str:
-    return ABSENT if trial is None else run.label(trial) + ("" if is_ranked else " (unranked)")
+def _name(run: Describer, setting: Setting) -> str:
+    labels = list(map(run.label, setting.trials))
+    unit = setting.trials[0].plan.unit if len(labels) > 1 else None
+    return " ".join(filter(None, (unit, *labels)))
+
+
+def _title(run: Describer, best: Setting | None, is_ranked: bool) -> str:
+    return ABSENT if best is None else _name(run, best) + ("" if is_ranked else " (unranked)")
 
 
 def _with_spread(scores: Mapping[str, float], metric: str) -> str:
-    spread = scores.get(f"{metric}_std")
-    return _shown(scores.get(metric)) + ("" if spread is None else f" +/- {spread:.2g}")
+    if metric not in scores:
+        return ABSENT
+    return with_deviation(scores[metric], scores.get(f"{metric}_std"), _DIGITS)
 
 
 def _best_among(values: Sequence[float | None], directions: set[str]) -> frozenset[int]:
@@ -146,7 +181,7 @@ def _best_among(values: Sequence[float | None], directions: set[str]) -> frozens
 
 def _shown(value: Any, none: str = ABSENT) -> str:
     if isinstance(value, float):
-        return f"{value:.5g}"
+        return figure(value, _DIGITS)
     return none if value is None else _exactly(value)
 
 
@@ -215,9 +250,8 @@ def _curves(comparison: Comparison, step: str) -> str:
 def _plots(comparison: Comparison, step: str) -> Iterator[dict[str, Any]]:
     """A plot for each metric. Runs that count steps and runs that count epochs get one each."""
     plots: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for run, trial in enumerate(comparison.best_of(step)):
-        if trial is None:
-            continue
+    bests = enumerate(comparison.best_of(step))
+    for run, trial in ((run, each) for run, best in bests if best for each in best.finished):
         plan = comparison.runs[run].run.inputs.plans[step]
         axis = plan.step.progress or trial.axis
         names = names_in([plan.objectives, *trial.history])

@@ -1,4 +1,4 @@
-"""Looking records up by their settings, across a folder of runs."""
+"""A folder of runs: listing them, and looking records up by their settings."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from dasktrain.core.state.events import Status
 from dasktrain.errors import InputError
@@ -19,6 +19,8 @@ from dasktrain.spec.schema.settings import is_reference, suggest
 from dasktrain.spec.work import work_of
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import runs_in
+from dasktrain.views.records import Describer
+from dasktrain.views.repeats import leading
 
 
 def run_folders(folder: str | os.PathLike[str]) -> list[RunFolder]:
@@ -29,6 +31,32 @@ def run_folders(folder: str | os.PathLike[str]) -> list[RunFolder]:
     if (root / REPORTS).exists():
         return [RunFolder.find(root)]
     return [*runs_in(root), *runs_in(root / "runs")]
+
+
+class Overview(NamedTuple):
+    """A run's row in a list of runs."""
+
+    status: str
+    start: float
+    steps: str
+    trials: int
+    best: str
+
+
+def overview(describer: Describer) -> Overview:
+    run, plans = describer.run, describer.run.inputs.plans
+    best = ""
+    for name, plan in plans.items():
+        for setting in leading(run, name)[:1] if plan.objectives else ():
+            mark = next(filter(None, map(run.outdated, setting.trials)), None)
+            best = f"{name}: {setting.text(plan.objectives)}" + (f" ({mark})" if mark else "")
+    return Overview(
+        "crashed" if describer.has_crashed else describer.status,
+        run.start_time or 0,
+        f"{sum(map(run.is_finished, plans))}/{len(plans)}",
+        sum(len(run.steps[name].trials) for name in plans),
+        best,
+    )
 
 
 def find(

@@ -23,6 +23,13 @@ def describe(error: BaseException) -> str:
     return text if len(text) <= _MAX_LENGTH else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
+def in_user_code(error: BaseException | None) -> BaseException | None:
+    """`error`, or the one that it rewords, if that is more than a message of dasktrain's."""
+    while isinstance(error, DasktrainError) and not _user_frames(error):
+        error = error.__cause__
+    return error
+
+
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
     not_the_users = (PACKAGE, "<frozen", contextlib.__file__)

@@ -102,7 +102,6 @@ class Process:
                     [*_BESIDE_DASKTRAIN.get(words[0], words[:1]), *words[1:]],
                     cwd=folder,
                     env={**variables, launchers.NOTES: self._notes},
-                    stdin=subprocess.DEVNULL,
                     stdout=pipe,
                     stderr=pipe,
                 )

@@ -42,7 +42,7 @@ _SEARCH = ("space", "trials", "sampler", "pruner", "forbid", "try_first", "time_
 _TRAINING = ("models_folder", "repeats", "folds")
 KEYS_OF_TYPE = {
     "search": {*_SEARCH, "epoch_budget", "target", "reproducible", *_TRAINING},
-    "train": {"from", "init", "units", *_TRAINING},
+    "train": {"from", "take", "init", "units", *_TRAINING},
     "evaluate": {"from", "models_folder"},
     "ensemble": {"from"},
 }
@@ -237,6 +237,7 @@ class Step(Defaults):
     reproducible: Count | None = None
 
     from_: StepNames = Field(default=None, alias="from")
+    take: Count | None = None
     models_folder: Text | None = None
     repeats: Count = 1
     folds: Folds | None = None
@@ -264,6 +265,10 @@ class Step(Defaults):
                 raise refuse(f"is a key of {types} steps, not of {self.type}; remove it", key)
         if self.from_ and self.models_folder:
             raise refuse("cannot be combined with from; keep one of them", "models_folder")
+        if self.take and self.init == "parent":
+            raise refuse(
+                "gives settings and no weights; use keep on the search, or no init", "take"
+            )
         if self.reproducible and self.time_budget:
             raise refuse("depends on timing, so reproducible refuses it; use trials", "time_budget")
         if self.type == "search" and not self.space and not self.models_folder:

@@ -8,8 +8,10 @@ from pathlib import Path
 from dasktrain.core.state.events import Event, PipelineStored
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.step_state import StepState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.journal import DamagedReports, JournalReader
 from dasktrain.store.layout import RunFolder
 
@@ -61,6 +63,21 @@ def _apply(state: RunState | StepState | None, event: Event, path: Path) -> None
         raise DamagedReports(
             f"{path}: {name} does not fit the events before it: {error!r}"
         ) from error
+
+
+def trial_named(run: RunState, name: str, number: int) -> TrialState:
+    """The trial that a user names, which may have been set aside."""
+    step = step_named(run, name)
+    if trial := step.trials.get(number) or step.set_aside.get(number):
+        return trial
+    known = f"its last is {step.next_number - 1}" if step.next_number else "it has none yet"
+    raise InputError(f'step "{name}" has no trial {number}; {known}')
+
+
+def step_named(run: RunState, name: str) -> StepState:
+    if name not in run.inputs.plans:
+        raise InputError(f'there is no step "{name}"; {suggest(name, run.inputs.plans)}')
+    return run.steps[name]
 
 
 def runs_in(folder: Path) -> Iterator[RunFolder]:

@@ -88,12 +88,16 @@ class Entry:
         return _home() / f"{hashlib.sha256(os.fsencode(self.root)).hexdigest()[:32]}.json"
 
 
-def _home() -> Path:
+def state_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     if not os.path.isabs(state):
         raise OSError("this user has no home folder")
-    return Path(state, "dasktrain", "runs", socket.gethostname())
+    return Path(state, "dasktrain")
+
+
+def _home() -> Path:
+    return state_folder() / "runs" / socket.gethostname()
 
 
 def register(folder: RunFolder, startup: Startup | None) -> None:

@@ -13,6 +13,7 @@ from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, builtin_data, check_builtin
 from dasktrain.spec.schema.settings import Component, is_reference, suggest
 from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training.building import facts_asked_by, model_factory
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
     FUNCTION_ARGUMENTS,
@@ -24,7 +25,6 @@ from dasktrain.training.components import (
 )
 from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.loading.loading import val_share
-from dasktrain.training.models import facts_asked_by, model_factory
 from dasktrain.training.optim.optimizers import check_optimizer
 from dasktrain.training.scoring import advice
 from dasktrain.training.scoring.goals import (

@@ -20,6 +20,7 @@ from dasktrain.spec.planning.layers import add_layer
 from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS
 from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.building import read_model_file
 from dasktrain.training.checkpoint.files import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica, switched, uses_cuda
 from dasktrain.training.inference.ensemble import Averager, choose
@@ -27,7 +28,6 @@ from dasktrain.training.inference.evaluation import score
 from dasktrain.training.job import Job, TrainerTrial
 from dasktrain.training.loading.loading import load_data
 from dasktrain.training.loop.loop import Loop
-from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import STATS_FILE, Setup, stats_json

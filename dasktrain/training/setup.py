@@ -14,6 +14,14 @@ from dasktrain.errors import TrialError
 from dasktrain.protocol.trial_files import MODEL_FILE
 from dasktrain.seeds import seed_all
 from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.training.building import (
+    build_model,
+    copy_vectors,
+    facts_asked_by,
+    load_weights,
+    model_factory,
+    read_model_file,
+)
 from dasktrain.training.checkpoint.files import CHECKPOINT, read_measured
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
@@ -25,14 +33,6 @@ from dasktrain.training.loading.loading import (
     inherited_from_desc,
     load_data,
     refuse_trained_rows,
-)
-from dasktrain.training.models import (
-    build_model,
-    copy_vectors,
-    facts_asked_by,
-    load_weights,
-    model_factory,
-    read_model_file,
 )
 from dasktrain.training.scoring import advice
 from dasktrain.training.scoring.goals import implied_task

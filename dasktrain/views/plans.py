@@ -24,7 +24,8 @@ def _trials(plan: StepPlan) -> int | None:
         return plan.trials
     if plan.step.type == "ensemble":
         return 1
-    kept = [_kept(step) for step in plan.parent_steps]
+    take = plan.step.take
+    kept = [min(take, step.trials or take) if take else _kept(step) for step in plan.parent_steps]
     if None in kept:
         return None
     parents = sum(filter(None, kept)) or len(plan.folder) or 1
@@ -43,7 +44,7 @@ def _kept(plan: StepPlan) -> int | None:
 
 def _may_lack_parents(plan: StepPlan) -> bool:
     """Whether pruning in an earlier search may leave this step fewer parents than `keep` says."""
-    parents = plan.parent_steps if plan.step.type != "ensemble" else ()
+    parents = plan.parent_steps if plan.step.type != "ensemble" and not plan.step.take else ()
     return any((p.step.pruner and _kept(p) != 1) or _may_lack_parents(p) for p in parents)
 
 
@@ -67,7 +68,8 @@ def describe_step(plan: StepPlan, planned: int | None = None) -> str:
         parts += [f"until {step.target:g} is reached"] if step.target is not None else []
     elif plan.parent_steps or plan.folder:
         parents = in_words(parent.name for parent in plan.parent_steps)
-        parts[0] += f" from {parents or step.models_folder}"
+        best = f"the {step.take} best settings of " if step.take else ""
+        parts[0] += f" from {best}{parents or step.models_folder}"
     parts += [f"each in {plan.parts}"] if plan.parts else []
     parts += [f"up to {plan.max_group_size} together in a slot"] if plan.max_group_size > 1 else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):

@@ -43,6 +43,12 @@ def scores_of(trial: TrialState) -> Metrics:
     return trial.performance if trial.has_ended else trial.last_metrics
 
 
+def has_diverged(trial: TrialState, objectives: Iterable[str]) -> bool:
+    """Whether the trial has finished with an objective that is NaN or infinite."""
+    scores = (trial.performance.get(metric, 0) for metric in objectives)
+    return trial.status == "finished" and not all(map(math.isfinite, scores))
+
+
 def hps_with_unit(trial: TrialState) -> dict[str, Any]:
     return trial.plan.hps | ({"unit": trial.plan.unit} if trial.plan.unit else {})
 
@@ -110,13 +116,16 @@ class Describer:
         mark = self.run.outdated(trial)
         return f"#{trial.number} ({mark})" if mark else f"#{trial.number}"
 
+    def step_message(self, name: str) -> str | None:
+        step = self.run.steps[name]
+        if step.trials and not self.run.is_current(name):
+            return "the pipeline was updated; this step has yet to be brought up to date"
+        if step.status == "running" and not self.alive:
+            return "the master is gone; `dasktrain resume` continues"
+        return step.message
+
     def step(self, name: str) -> dict[str, Any]:
         step = self.run.steps[name]
-        message = step.message
-        if step.trials and not self.run.is_current(name):
-            message = "the pipeline was updated; this step has yet to be brought up to date"
-        elif step.status == "running" and not self.alive:
-            message = "the master is gone; `dasktrain resume` continues"
         if self.run.inputs.plans[name].step.epoch_budget:
             epochs = round(sum(map(epochs_spent, step.trials.values())))
         else:
@@ -126,7 +135,7 @@ class Describer:
             "status": self.step_status(name),
             "start_time": iso(step.start_time),
             "end_time": iso(step.end_time),
-            "message": message,
+            "message": self.step_message(name),
             "num_models": len(step.trials),
             "num_epochs": epochs,
             "best_models": [trial.number for trial in self.run.kept(name)],

@@ -20,7 +20,7 @@ from dasktrain.protocol.file_messages import (
     GetChunk,
     GetSecrets,
 )
-from dasktrain.protocol.link import Link, MasterError, python_version
+from dasktrain.protocol.link import Caller, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.protocol.variables import KeyPair, Variables
 from dasktrain.worker.file_watch import Edited, FileWatch
@@ -60,7 +60,7 @@ class NodeProject:
 
 
 class Downloads:
-    def __init__(self, link: Link, scratch: Scratch) -> None:
+    def __init__(self, link: Caller, scratch: Scratch) -> None:
         self._link = link
         self._scratch = scratch
         self._cached_fetches = asyncio.Lock()  # keeps two slots from fetching the same file

@@ -20,7 +20,7 @@ from dasktrain.errors import InputError
 from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS, LOGS_AND_SCRIPTS
 from dasktrain.protocol.file_messages import Bundle, FilesRead, GetFilesRead
-from dasktrain.protocol.link import Link
+from dasktrain.protocol.link import Caller
 from dasktrain.spec.checks.credentials import holds_only_credentials
 from dasktrain.threads import in_daemon_thread
 from dasktrain.worker.file_watch import SWEEP_INTERVAL_FACTOR, Edited
@@ -83,7 +83,7 @@ class ReadFiles:
     read, and periodically, in case a trial holds it open.
     """
 
-    def __init__(self, link: Link, project: Path, bundle: Bundle) -> None:
+    def __init__(self, link: Caller, project: Path, bundle: Bundle) -> None:
         self._link, self._project, self._head_project = link, project, Path(bundle.project)
         self._code = {file.name for file in bundle.code}
         self._named = {os.path.normpath(project / file.name) for file in bundle.data}

@@ -277,7 +277,9 @@ class Runner:
 
 
 class _ForkServer:
-    def __init__(self, cpus: int, preload: Preload, inherited: Mapping[str, str]) -> None:
+    def __init__(
+        self, cpus: int, preload: Preload, inherited: Mapping[str, str], stdin: int | None
+    ) -> None:
         environment = {"PYTHONHASHSEED": "0", **inherited}
         # Libraries fall back on OMP_NUM_THREADS, so a user who sets it has chosen for all of them.
         if "OMP_NUM_THREADS" not in environment:
@@ -294,7 +296,7 @@ class _ForkServer:
                 ),
                 env=environment,
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
@@ -315,8 +317,13 @@ class Runners:
     Libraries read their thread count on import, so each core count has its own fork server.
     """
 
-    def __init__(self, scratch: Scratch, environment: Mapping[str, str] = os.environ) -> None:
-        self._scratch, self._environment = scratch, environment
+    def __init__(
+        self,
+        scratch: Scratch,
+        environment: Mapping[str, str] = os.environ,
+        stdin: int | None = subprocess.DEVNULL,
+    ) -> None:
+        self._scratch, self._environment, self._stdin = scratch, environment, stdin
         self._fork_servers: dict[tuple[int, Preload], _ForkServer] = {}
         self._variables = Variables()
         self._starting = threading.Lock()  # a master and its own node have a thread each
@@ -332,7 +339,7 @@ class Runners:
                     fork_server.close()
                 environment = {**self._environment, **variables.env, **variables.secrets}
                 fork_server = self._fork_servers[cpus, preload] = _ForkServer(
-                    cpus, preload, environment
+                    cpus, preload, environment, self._stdin
                 )
             return fork_server
 

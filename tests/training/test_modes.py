@@ -8,7 +8,7 @@ from torch import nn
 
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
-from dasktrain.training.models import load_model
+from dasktrain.training.building import load_model
 from tests.api.attempts import Annealed
 from tests.fusion.local_group import run_group
 from tests.fusion.zoo import Merging, points

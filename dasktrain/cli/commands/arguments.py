@@ -32,7 +32,7 @@ def _complete_step(context: typer.Context, incomplete: str) -> list[str]:
         return []
 
 
-StepArgument = Annotated[
-    str | None, typer.Argument(metavar="STEP", help="A step's name.", autocompletion=_complete_step)
-]
-TrialArgument = Annotated[int | None, typer.Argument(metavar="ID", min=0, help="A trial's number.")]
+STEP = typer.Argument(metavar="STEP", help="A step's name.", autocompletion=_complete_step)
+TRIAL = typer.Argument(metavar="ID", min=0, help="A trial's number.")
+StepArgument = Annotated[str | None, STEP]
+TrialArgument = Annotated[int | None, TRIAL]

@@ -7,11 +7,17 @@ from typing import Annotated
 
 import typer
 
-from dasktrain.cli.commands.arguments import RunArgument, StepArgument, TrialArgument
+from dasktrain.cli.commands.arguments import STEP, TRIAL, RunArgument, StepArgument, TrialArgument
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import DasktrainError, InputError
 
 _WIDEST_CELL = 60
+StepOption = Annotated[
+    str | None, typer.Option("--step", metavar="STEP", help="By default the last that has a model.")
+]
+TrialOption = Annotated[
+    int | None, typer.Option("--id", min=0, metavar="N", help="By default the step's best.")
+]
 
 
 def status(
@@ -84,6 +90,59 @@ def report(run_folder: RunArgument) -> None:
     write_line(f"Wrote {written}")
 
 
+def serve(
+    folder: Annotated[Path | None, typer.Argument(metavar="FOLDER")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            "--port", min=0, max=65535, metavar="N", help="By default the first free from 8790."
+        ),
+    ] = None,
+) -> None:
+    """Show a folder's runs in the browser, live."""
+    from dasktrain.results.server.app import serve
+
+    serve(folder or Path(), port, write_line)
+
+
+def rerun(
+    run_folder: RunArgument,
+    step: Annotated[str, STEP],
+    number: Annotated[int, TRIAL],
+    pdb: Annotated[bool, typer.Option("--pdb", help="Debug at an exception.")] = False,
+    current_code: Annotated[
+        bool, typer.Option("--current-code", help="Run the project's code as it is now.")
+    ] = False,
+    from_checkpoint: Annotated[
+        bool, typer.Option("--from-checkpoint", help="Resume from the trial's last checkpoint.")
+    ] = False,
+) -> None:
+    """Run one trial again in this terminal, and record nothing."""
+    from dasktrain.cli.rerun import rerun
+
+    rerun(
+        run_folder,
+        step,
+        number,
+        pdb=pdb,
+        current_code=current_code,
+        from_checkpoint=from_checkpoint,
+    )
+
+
+def export(
+    run_folder: RunArgument,
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    step: StepOption = None,
+    number: TrialOption = None,
+) -> None:
+    """Write a model, its record and its code to a folder that needs no dasktrain."""
+    from dasktrain.handover.export import export
+
+    for line in export(run_folder, target, step, number):
+        write_line(line)
+
+
 def predict(
     run_folder: RunArgument,
     rows: Annotated[
@@ -92,13 +151,8 @@ def predict(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT", help="The CSV to write.")
     ],
-    step: Annotated[
-        str | None,
-        typer.Option("--step", metavar="STEP", help="By default the last that has a model."),
-    ] = None,
-    number: Annotated[
-        int | None, typer.Option("--id", min=0, metavar="N", help="By default the step's best.")
-    ] = None,
+    step: StepOption = None,
+    number: TrialOption = None,
     keep: Annotated[
         list[str] | None,
         typer.Option("--keep", metavar="COLUMN", help="Copy this column to the output."),

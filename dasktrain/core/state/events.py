@@ -152,6 +152,8 @@ class StepOpened(Event):
     accepted: list[int] = field(default_factory=list)
     """The trials that failed for lack of an objective, but have all the current ones. They now
     count as finished, and so do those subtrials that had trained to the end."""
+    assumed: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By trial, the `was` of the keys that were added to the space later. They join its hps."""
     objective: str | None = None
     """The metric that each trial's `curve` follows."""
     trainer_rules: int = 1

@@ -230,8 +230,10 @@ def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
     return ranking.Entry(costs, trial.number, point)
 
 
-def best_of(plan: StepPlan, trials: list[TrialState]) -> list[TrialState]:
-    """The trials that the step's `keep` rule picks, best first."""
+def best_of(
+    plan: StepPlan, trials: list[TrialState], keep: ranking.Keep | None = None
+) -> list[TrialState]:
+    """The trials that `keep` picks, by default the step's own rule, best first."""
     by_number = {trial.number: trial for trial in trials}
     entries = [entry for trial in trials if (entry := entry_of(plan, trial))]
-    return [by_number[number] for number in ranking.kept(entries, keep_rule(plan))]
+    return [by_number[number] for number in ranking.kept(entries, keep or keep_rule(plan))]

@@ -145,6 +145,8 @@ class StepState:
                     each.archive = event.revision
             self.archived += everything.values()
             everything, self.generation = {}, event.revision
+        for number, trial in everything.items():
+            trial.assume(event.assumed.get(number, {}))
         aside = self._absent = frozenset(event.set_aside)
         self.trials = {number: t for number, t in everything.items() if number not in aside}
         self.set_aside = {number: t for number, t in everything.items() if number in aside}

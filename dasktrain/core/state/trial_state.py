@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after
@@ -47,6 +47,8 @@ class Attempt:
     end: float | None = None
     lost: str | None = None
     """Why the attempt stopped without ending the trial, if it did."""
+    is_blameless: bool = False
+    """Whether it was stopped on purpose then, as by a pre-emption or SIGTERM."""
     progress: events.Progressed | None = None
     silent_since: float | None = None
     """The time of the trial's last sign of life, if that is unusually long ago."""
@@ -144,9 +146,19 @@ class TrialState:
     point: str = field(init=False)
     """Text that is equal for trials with the same hps."""
     work: Work = field(init=False)
+    sampled: dict[str, Any] = field(init=False)
+    """The hps that the trial was planned with. `plan.hps` also has those that `was` gives it."""
 
     def __post_init__(self) -> None:
         self.point, self.work = value_key(self.plan.hps), work_of(self.plan.desc)
+        self.sampled = self.plan.hps
+
+    def assume(self, hps: dict[str, Any]) -> None:
+        """Add `hps` to the sampled ones, in place of any that were assumed before."""
+        for each in (self, *self.parts) if hps or self.plan.hps != self.sampled else ():
+            each.version += 1
+            each.plan = replace(each.plan, hps=self.sampled | hps)
+            each.point = value_key(each.plan.hps)
 
     @property
     def number(self) -> int:
@@ -280,6 +292,7 @@ class TrialState:
                 self.delivery, self.upload_is_beside = event.delivery, False
             case events.AttemptLost():
                 self.lose(event.time, event.message)
+                self.attempts[-1].is_blameless = event.loss == "blameless"
                 self.deaths += event.loss == "process"
                 self.lost_nodes += event.loss == "node"
                 self.least_gpus = event.gpus or self.least_gpus

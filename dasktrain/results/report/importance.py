@@ -1,16 +1,19 @@
 """Which parameters of a search mattered.
 
-Trials are sorted from best to worst, and a parameter's importance is the share of the variance of
-their ranks that it explains. Ranks let pruned and failed trials count, and keep one huge loss
-from deciding everything. Optuna's estimators are not used, because importing them takes over a
-second where scikit-learn is installed, and the master would pay that at the end of every search.
+Trials are sorted from best to worst, and scikit-learn's extremely randomized trees learn a trial's
+rank from its parameters. A parameter's importance is the error that shuffling it adds, for trials
+that the trees have not seen. That counts what parameters do only together, which fANOVA's main
+effects and PED-ANOVA leave out. Ranks let pruned and failed trials count, and keep one huge loss
+from deciding everything.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dasktrain.core.state.trial_state import TrialState
@@ -19,11 +22,11 @@ from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.space import Domain
 
 LEAST_TRIALS = 12
-_MOST_TRIALS = 2000
-"""A larger search is judged by an even sample of its trials."""
-_MOST_BINS = 10
+_MOST_TRIALS, _MOST_CELLS = 2000, 20_000
+"""A search with more trials, or more trials times keys, is judged by a random sample."""
+_FOLDS, _TREES, _SHUFFLED_ROWS = 6, 24, 300
 _STANDARD_ERRORS = 3
-"""An effect is significant (`is_clear`) if it lies this many standard errors above chance."""
+"""An effect is significant (`is_clear`) if it lies this many standard errors above 0."""
 
 Merit = tuple[int, int, float]
 """A trial's sort key, lower being better: (status rank, -epochs if pruned, score to minimize)."""
@@ -33,7 +36,7 @@ _FINISHED, _CUT_SHORT, _FAILED = range(3)
 class Effect(NamedTuple):
     key: str
     share: float
-    """The share of rank variance explained, beyond chance and the more important parameters."""
+    """The share of the rank variance that involves the parameter, alone or with others."""
     is_clear: bool
 
 
@@ -47,23 +50,37 @@ class Importance(NamedTuple):
     failed: int
 
 
-def importances(plan: StepPlan, trials: Sequence[TrialState]) -> list[Importance]:
-    """The importances for each objective, if the step is a search over several parameters."""
+@dataclass(frozen=True)
+class Evidence:
+    """The trials' points and merits for one objective. Another thread may make the estimate."""
+
+    domains: Mapping[str, Domain]
+    points: list[dict[str, Any]]
+    merits: list[Merit]
+
+    def importance(self) -> Importance:
+        is_enough = len(self.merits) >= LEAST_TRIALS and len(set(self.merits)) > 1
+        counts = Counter(merit[0] for merit in self.merits)
+        effects = _effects(self) if is_enough else []
+        return Importance(effects, counts[_FINISHED], counts[_CUT_SHORT], counts[_FAILED])
+
+
+def evidence_of(plan: StepPlan, trials: Sequence[TrialState]) -> list[Evidence]:
+    """The evidence for each objective, if the step is a search over several parameters."""
     if plan.step.type != "search" or len(plan.domains) < 2:
         return []
-    if len(trials) > _MOST_TRIALS:
-        trials = [trials[i * len(trials) // _MOST_TRIALS] for i in range(_MOST_TRIALS)]
-    return [_importance(plan, trials, metric) for metric in plan.objectives]
+    most = min(_MOST_TRIALS, _MOST_CELLS // len(plan.domains))
+    # At random, as every nth trial of a grid would have the same value of its last key.
+    trials = random.Random(0).sample(trials, min(most, len(trials)))
+    found = []
+    for metric in plan.objectives:
+        merits = {trial: merit for trial in trials if (merit := _merit(plan, trial, metric))}
+        found.append(Evidence(plan.domains, [t.plan.hps for t in merits], list(merits.values())))
+    return found
 
 
-def _importance(plan: StepPlan, trials: Sequence[TrialState], metric: str) -> Importance:
-    merits = {trial: merit for trial in trials if (merit := _merit(plan, trial, metric))}
-    effects = []
-    if len(merits) >= LEAST_TRIALS and len(set(merits.values())) > 1:
-        bins = {key: _bins(key, domain, merits) for key, domain in plan.domains.items()}
-        effects = _effects(bins, _ranks(list(merits.values())))
-    counts = Counter(merit[0] for merit in merits.values())
-    return Importance(effects, counts[_FINISHED], counts[_CUT_SHORT], counts[_FAILED])
+def importances(plan: StepPlan, trials: Sequence[TrialState]) -> list[Importance]:
+    return [each.importance() for each in evidence_of(plan, trials)]
 
 
 def _merit(plan: StepPlan, trial: TrialState, metric: str) -> Merit | None:
@@ -93,72 +110,39 @@ def _ranks(values: Sequence[Any]) -> list[float]:
     return [ranks[value] for value in values]
 
 
-def _bins(key: str, domain: Domain, trials: Iterable[TrialState]) -> list[Hashable]:
-    """Each trial's bin: its choice, or its quantile of a range. `None` if it lacks the key."""
-    points = [trial.plan.hps for trial in trials]
+def _column(key: str, domain: Domain, points: Sequence[Mapping[str, Any]]) -> list[float]:
+    """The key's values as ranks. A point that lacks a conditional key gets another's at random.
+
+    A mark for the absence would give the key the credit for the key in its `when`.
+    """
     values = [point[key] for point in points if key in point]
-    bins: Iterable[Hashable]
-    if domain.choice or not all(isinstance(value, int | float) for value in values):
-        bins = map(value_key, values)
-    else:
-        count = min(_MOST_BINS, math.isqrt(len(values)))
-        is_few = len(set(values)) <= count
-        bins = values if is_few else (int(rank * count) for rank in _ranks(values))
-    remaining = iter(bins)
-    return [next(remaining) if key in point else None for point in points]
+    if not all(type(value) in (int, float) for value in values):
+        order = {value_key(choice): place for place, choice in enumerate(domain.choice or ())}
+        values = [order.get(value_key(value), -1) for value in values]
+    ranks, chance = _ranks(values) or [0.0], random.Random(key)
+    own = iter(ranks)
+    return [next(own) if key in point else chance.choice(ranks) for point in points]
 
 
-def _effects(bins: dict[str, list[Hashable]], ranks: list[float]) -> list[Effect]:
-    """Estimate the effects stepwise: fit the strongest parameter, and repeat on the residuals.
+def _effects(evidence: Evidence) -> list[Effect]:
+    import numpy as np
+    from sklearn.ensemble import ExtraTreesRegressor
 
-    A sampler narrows all parameters at once, so an irrelevant one correlates with a relevant one.
-    Judged alone, it would get credit for the other's effect.
-    """
-    residuals = [rank - 0.5 for rank in ranks]
-    total, remaining, effects = _squares(residuals), dict(bins), []
-    while remaining:
-        fits = {key: _fit(each, residuals) for key, each in remaining.items()}
-        key = max(fits, key=lambda key: (fits[key].is_clear, fits[key].explained))
-        if not fits[key].is_clear:
-            effects += [Effect(k, fit.explained / total, False) for k, fit in fits.items()]
-            break
-        effects.append(Effect(key, fits[key].explained / total, True))
-        means = fits[key].means
-        residuals = [
-            r - means.get(each, 0) for r, each in zip(residuals, remaining.pop(key), strict=True)
-        ]
-    return sorted(effects, key=lambda effect: (not effect.is_clear, -effect.share))
-
-
-class _Fit(NamedTuple):
-    means: dict[Hashable, float]
-    explained: float
-    """The between-bin sum of squares, minus the amount expected by chance."""
-    is_clear: bool
-
-
-def _fit(bins: list[Hashable], residuals: list[float]) -> _Fit:
-    """A one-way analysis of variance, over the trials that have the key.
-
-    The effect of having a conditional key at all is credited to the key in its `when`.
-    """
-    having = [(b, residual) for b, residual in zip(bins, residuals, strict=True) if b is not None]
-    centre = sum(residual for _, residual in having) / (len(having) or 1)
-    residuals = [residual - centre for _, residual in having]
-    groups: dict[Hashable, list[float]] = defaultdict(list)
-    for each, residual in having:
-        groups[each].append(residual - centre)
-    means = {each: sum(group) / len(group) for each, group in groups.items()}
-    freedom, total = len(groups) - 1, _squares(residuals)
-    if freedom < 1 or len(groups) == len(residuals) or total < 1e-9:
-        return _Fit(means, 0.0, False)
-    between = sum(len(groups[each]) * mean**2 for each, mean in means.items())
-    noise = (total - between) / (len(residuals) - len(groups))
-    # For random bins, `between / variance` is close to chi-squared, whose variance is 2 * freedom.
-    variance = total / (len(residuals) - 1)
-    is_clear = between / variance > freedom + _STANDARD_ERRORS * math.sqrt(2 * freedom)
-    return _Fit(means, max(0.0, between - freedom * noise), is_clear)
-
-
-def _squares(values: list[float]) -> float:
-    return sum(value * value for value in values)
+    columns = [_column(key, domain, evidence.points) for key, domain in evidence.domains.items()]
+    inputs, ranks = np.array(columns).T, np.array(_ranks(evidence.merits))
+    added, generator = np.zeros_like(inputs), np.random.default_rng(0)
+    for fold in range(_FOLDS):
+        unseen = np.arange(len(ranks)) % _FOLDS == fold
+        trees = ExtraTreesRegressor(_TREES, random_state=fold).fit(inputs[~unseen], ranks[~unseen])
+        rows, times = inputs[unseen], math.ceil(_SHUFFLED_ROWS / unseen.sum())
+        plain = (trees.predict(rows) - ranks[unseen]) ** 2
+        for key in range(len(columns)):
+            shuffled = np.tile(rows, (times, 1))
+            shuffled[:, key] = generator.choice(inputs[:, key], len(shuffled))
+            errors = (trees.predict(shuffled).reshape(times, -1) - ranks[unseen]) ** 2
+            added[unseen, key] = errors.mean(axis=0) - plain
+    means, doubts = added.mean(axis=0), added.std(axis=0, ddof=1) / math.sqrt(len(ranks))
+    shares = (means / (2 * ranks.var())).clip(0, 1)  # Jansen's estimate of the total effect
+    is_clear = means > _STANDARD_ERRORS * doubts + 1e-12
+    effects = map(Effect, evidence.domains, shares.tolist(), is_clear.tolist())
+    return sorted(effects, key=lambda effect: -effect.share)

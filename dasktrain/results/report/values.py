@@ -8,11 +8,13 @@ import re
 from typing import Any, NamedTuple
 
 from dasktrain.core.cause import cause
+from dasktrain.spec.plain import digest
 
 WHOLE_MESSAGES = 200
 """The number of distinct messages cut to `_MESSAGE_LENGTH`. Later ones get `_SHORT_LENGTH`."""
 _MESSAGE_LENGTH = 20_000
 _SHORT_LENGTH = 300
+_PLACED = re.compile(r"[\w.<>]+ at .+:\d+")
 _NUMBER = re.compile(
     r"0x[0-9a-f]{4,}|[-+]?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?", re.IGNORECASE
 )
@@ -38,8 +40,8 @@ def without_numbers(line: str) -> str:
 class Message(NamedTuple):
     text: str
     cause: str
-    group: int
-    """Messages share a group if their causes differ only in numbers."""
+    group: str
+    """Messages share a group if their causes differ only in numbers other than a line's."""
 
 
 class MessageTable:
@@ -48,7 +50,6 @@ class MessageTable:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self._indexes: dict[str, int] = {}
-        self._groups: dict[str, int] = {}
 
     def index_of(self, text: str | None) -> int | None:
         if not text:
@@ -58,6 +59,6 @@ class MessageTable:
             length = _MESSAGE_LENGTH if len(self.messages) < WHOLE_MESSAGES else _SHORT_LENGTH
             cut = "[cut short; reports.json has all of it]\n…" if len(text) > length else ""
             line = cause(text)
-            group = self._groups.setdefault(without_numbers(line), len(self._groups))
+            group = digest(line if _PLACED.fullmatch(line) else without_numbers(line))
             self.messages.append(Message(cut + text[-length:], line[:_SHORT_LENGTH], group))
         return self._indexes[text]

@@ -26,6 +26,7 @@ from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     CheckEnsemble,
+    FindHeldOut,
     Probe,
     ProbeGpus,
     RunnerSetup,
@@ -103,14 +104,25 @@ def _answer(request: object, processes: TrialProcesses) -> object:
             return checks.check(request, processes.setup.code)
         case SaveModule():
             return _save_module(request)
+        case FindHeldOut():
+            return _find_held_out(request, processes.setup.code.project)
     raise AssertionError(f"unknown request {request!r}")
+
+
+def _find_held_out(request: FindHeldOut, project: Path) -> dict[str, list[Any]] | str:
+    from dasktrain.training.loading.loading import held_out_rows
+
+    try:
+        return held_out_rows(request.desc, request.about, lambda p: project / Path(p).expanduser())
+    except Exception as error:
+        return tracebacks.describe(error)
 
 
 def _save_module(request: SaveModule) -> str | None:
     import cloudpickle
     import torch
 
-    from dasktrain.training.models import load_model
+    from dasktrain.training.building import load_model
 
     try:
         model = load_model(request.desc, request.weights, request.folder)

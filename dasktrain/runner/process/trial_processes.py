@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.isolation.own_files import OwnFiles
+from dasktrain.isolation.patches import debugger
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
@@ -193,6 +194,8 @@ class TrialProcesses:
             said = tracebacks.describe(error)
             forking.log(f"while it was being stopped, the trial raised: {said}")
             return _STOPPED
+        if debugger.is_wanted() and (raised := tracebacks.in_user_code(error)):
+            debugger.post_mortem(raised, tracebacks.describe(raised))
         return failure(error, self.setup)
 
     def _exit_if_forked(self, status: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ...isolation.patches import debugger
 from . import arguments, launchers
 
 OTHER_RANKS = "DASKTRAIN_COMMAND"
@@ -18,6 +19,8 @@ def install() -> None:
         _set_up_output(os.environ[OTHER_RANKS])
     arguments.install()
     launchers.install()
+    if debugger.is_wanted() and launchers.is_rank_0_by_environment():
+        debugger.install()
     if SETTINGS in os.environ:
         _watch_script(os.environ[SETTINGS])
 

@@ -44,6 +44,12 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?=([\w.-]{1,100}+)["']?(?:=|: +)["']?([^\s"'&;,}]{1,200})"""
     r"""|--([\w.-]{1,100}+) +["']?([^\s"'-][^\s"']{0,200}))"""
 )
+_REST_OF_A_WORD = re.compile(r"[^\s\"'`]*")
+_QUOTED_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])([\w-]{1,100}+)["']?\]?(?:: *str)? *[=:] *"""
+    r"""(?:(["'])([^\s"']{1,500})\2|([\w:+/=-]{1,500}) *$)""",
+    re.MULTILINE,
+)
 _ONLY_CREDENTIALS = re.compile(
     r"(.*/)?(\.env(\..*)?|[._]netrc|\.pgpass|\.git-credentials|rclone\.conf|[^/]*\.(pem|p12|pfx)"
     r"|id_(rsa|dsa|ecdsa|ed25519)|(kaggle|auth|token)\.json|(secrets|credentials)\.(json|ya?ml|toml))",
@@ -136,6 +142,23 @@ def is_credential_file(name: str, content: bytes) -> bool:
     if name.endswith((".py", ".sh")) or content.startswith(b"#!"):
         return False
     return bool(_CREDENTIAL_FILE.fullmatch(name)) or b"PRIVATE KEY-----" in content
+
+
+def credentials_in(text: str) -> Iterator[tuple[int, int]]:
+    """Where code or a configuration file spells out a credential, by its format or its name."""
+    for found in _KNOWN_FORMATS.finditer(text):
+        if "PRIVATE KEY" in found[0]:
+            end = text.find("-----END", found.end())
+            yield found.end(), end if end > 0 else len(text)
+        else:
+            rest = _REST_OF_A_WORD.match(text, found.end())
+            yield found.start(), rest.end() if rest else found.end()
+    for found in _QUOTED_ASSIGNMENT.finditer(text):
+        value = 3 if found[3] else 4
+        if is_credential(found[1], found[value]) and (
+            found[3] or _UNLIKE_A_WORD.fullmatch(found[4])
+        ):
+            yield found.span(value)
 
 
 def holds_only_credentials(name: str) -> bool:

@@ -82,6 +82,8 @@ def _parents(plan: StepPlan) -> Problems:
         for model in plan.folder:
             if model.weights is None and work_of(model.desc).rebuilds_model:
                 yield ("models_folder",), f"{model.name} has no weights; name a step's folder"
+    if step.take and {parent.step.type for parent in plan.parent_steps} != {"search"}:
+        yield ("take",), "takes the best trials of a search; name one in from"
     if step.export and isinstance(step.export.ids, dict) and step.units:
         units = [unit.name for unit in step.units]
         for name in step.export.ids.keys() - units:

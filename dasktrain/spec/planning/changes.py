@@ -41,6 +41,8 @@ def result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
         keys = step.model_dump(
             exclude=_STEP_KEYS_WITHOUT_EFFECT | {"from_", "units"}, exclude_none=True
         )
+        for key, domain in step.space.items():
+            keys["space"][key] |= {"was": domain.was} if domain.has_was else {}  # it may be null
         steps[name] = keys | step.layer
         steps[name] |= {
             "from": parents if len(parents) > 1 else next(iter(parents), None),

@@ -187,9 +187,10 @@ class StepPlan:
     @cached_property
     def expected_parents(self) -> int:
         """The number of parent trials that the step will have if none fails, as far as is known."""
-        return sum(plan._expected_kept() for plan in self.parent_steps) or len(self.folder) or 1
+        expected = (plan._expected_kept(self.step.take) for plan in self.parent_steps)
+        return sum(expected) or len(self.folder) or 1
 
-    def _expected_kept(self) -> int:
+    def _expected_kept(self, take: int | None) -> int:
         step = self.step
         if step.type == "search":
             # With a budget, a target or a pruner, a search may finish as few as one trial.
@@ -199,7 +200,7 @@ class StepPlan:
             trials = 1
         else:
             trials = self.expected_parents * self.children_per_parent
-        keep = step.keep or (1 if step.type == "search" else "all")
+        keep = take or step.keep or (1 if step.type == "search" else "all")
         return trials if isinstance(keep, str) else min(trials, keep)
 
     def search_identity(self, index: int) -> str:

@@ -54,6 +54,8 @@ class Domain(Settings):
     choice: Values | None = None
     step: Annotated[float, Field(gt=0)] | None = None
     when: dict[str, Values] = {}
+    was: Any = None
+    """The value that the key had in the trials from before it was searched, if `has_was`."""
 
     @model_validator(mode="after")
     def _one_valid_kind(self) -> Self:
@@ -73,7 +75,13 @@ class Domain(Settings):
             raise refuse("a logarithmic range must start above 0", self.kind)
         if self.step is not None:
             self._check_step(self.step)
+        if self.has_was and self.was not in self:
+            raise refuse(f"{self.was!r} is outside this domain; widen the domain", "was")
         return self
+
+    @property
+    def has_was(self) -> bool:
+        return "was" in self.model_fields_set
 
     def _check_step(self, step: float) -> None:
         if self.kind not in ("uniform", "int"):

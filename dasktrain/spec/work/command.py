@@ -266,6 +266,8 @@ class CommandWork(Work):
                 yield ("space", key), problem
         if self.gets_parent_files and not plan.parent_steps and not plan.folder:
             yield ("command",), "{parent_model} has no value, since the step has no parent"
+        if self.gets_parent_files and step.take:
+            yield ("take",), "gives settings and no weights, so {parent_model} has no value"
         if step.init == "parent" and not self.gets_parent_files:
             yield ("init",), "the command would not get the weights; give it {parent_model}"
         if step.export and step.type != "evaluate" and "model" not in self.keys:

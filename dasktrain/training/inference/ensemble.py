@@ -21,9 +21,9 @@ from dasktrain.errors import TrialError
 from dasktrain.protocol.members import Member, scaled
 from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.building import read_model_file
 from dasktrain.training.devices import set_up_replica
 from dasktrain.training.job import Job, TrainerTrial
-from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated, objective_goals
 from dasktrain.training.scoring.losses import LOSSES, kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Tally, Totals, as_number

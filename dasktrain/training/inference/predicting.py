@@ -21,11 +21,11 @@ from dasktrain.spec.planning.layers import add_layer
 from dasktrain.spec.schema.data import CsvData, ImagesData, builtin_data, builtin_model
 from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.trainer import MODEL_LOSS, Trainer
+from dasktrain.training.building import load_model, read_model_file
 from dasktrain.training.components import build_function
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.models import load_model, read_model_file
 from dasktrain.training.scoring.losses import takes_whole_outputs
 from dasktrain.training.scoring.task import default_predictions, logits_of
 

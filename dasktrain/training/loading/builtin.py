@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from dasktrain.data.holdout import UNUSED_VAL, Rows, divide
+from dasktrain.data.manifest import FILE
 from dasktrain.data.source import DataSource, UnknownCells
 from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.data.tables.table import Table, plain_name
@@ -121,6 +123,23 @@ def load_builtin(
         vectors=vectors,
         notes=tuple(notes),
     )
+
+
+def held_out_of(
+    settings: BuiltinData, about: Mapping[str, Any], locate: Callable[[str], Path]
+) -> dict[str, list[Any]]:
+    """The rows that a model with this `model.json` was not trained on: positions, or files."""
+    whole = _source(settings, locate).read(settings.path)
+    table, target = labelled(whole, settings), about["preprocessing"]["target"]
+    stratify = about.get("stratify", False)
+    labels = _labels(table, settings, target) if stratify or settings.stratify else None
+    every = Rows(len(table), labels, _groups(table, settings))
+    rows = divide(every, settings, about["val_split"], about["data_seed"], stratify_val=stratify)
+    cells = whole.column(settings.target)
+    names: list[Any] = [row for row, cell in enumerate(cells) if not whole.is_missing(cell)]
+    if isinstance(settings, ImagesData | TextData) and not settings.is_table(settings.path):
+        names = [os.path.relpath(file, locate(settings.path)) for file in table.column(FILE)]
+    return {split: [names[row] for row in rows[split]] for split in rows if split != "train"}
 
 
 def encode_new_rows(

@@ -8,8 +8,9 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ def load_data(
                 job, settings, share, task, learned, stratify=stratify, evaluate=evaluate
             )
         else:
-            data = _load_custom(job)
+            data = load_custom(job.desc, job.data_seed)
         cache.update(data_key=cache_key, data=data)
     data = cache["data"]
     assert isinstance(data, Data)
@@ -102,6 +103,21 @@ def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: Strati
         # Facts measured on one fold's training rows must not leak into another fold.
         measured={} if isinstance(val, Fold) else data.measured,
     )
+
+
+def held_out_rows(
+    desc: Mapping[str, Any], about: Mapping[str, Any], locate: Callable[[str], Path]
+) -> dict[str, list[Any]]:
+    """By split, the rows that were held out from a model with this desc and `model.json`."""
+    if settings := builtin_data(desc["data"]):
+        from dasktrain.training.loading.builtin import held_out_of
+
+        return held_out_of(settings, about, locate)
+    data, stratify = load_custom(desc, about["data_seed"]), about.get("stratify", False)
+    if "val" in data.others:
+        return {}
+    val = _with_val(data, about["val_split"], about["data_seed"], stratify=stratify).held_out[-1]
+    return {} if val.rows is None else {"val": val.rows.tolist()}
 
 
 def inherited_from_desc(job: Job) -> dict[str, Any]:
@@ -147,12 +163,12 @@ def validated_splits(data: Data, stage: int) -> dict[str, Split]:
     return {name: split for name, split in data.scored(stage).items() if is_validated(name)}
 
 
-def _load_custom(job: Job) -> Data:
-    component = Component.model_validate(job.desc["data"])
+def load_custom(desc: Mapping[str, Any], data_seed: int) -> Data:
+    component = Component.model_validate(desc["data"])
     make, arguments = find_reference("data", component.type), component.arguments
     if "data_seed" in (parameters_of(make) or ()):
-        arguments.setdefault("data_seed", job.data_seed)
-    seed_all(job.data_seed)
+        arguments.setdefault("data_seed", data_seed)
+    seed_all(data_seed)
     splits = make(**arguments)
     if not isinstance(splits, Mapping) or not all(isinstance(name, str) for name in splits):
         raise TrialError(

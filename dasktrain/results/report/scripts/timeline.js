@@ -4,7 +4,33 @@ const STEP_LABELS = 200;
 const LETTER_PIXELS = 6;
 const BAR_MIDDLE = 0.125; // bars lie low in their rows, to leave room for the steps' names
 
-const stepNames = distinctLabels(run.steps.map((step) => step.name), 24);
+const stepNames = () =>
+  distinctLabels(
+    run.steps.map((step) => step.name),
+    24,
+  );
+
+// Rows of bars that do not overlap. An attempt over several nodes has a bar on each. A slot lasts no
+// longer than its step, so slots that followed one another on the same devices share a row.
+function timelineRows() {
+  const bars = run.bars
+    .flatMap((bar) => bar.slots.map(([host, devices, slot]) => ({ ...bar, host, devices, slot })))
+    .sort((a, b) => a.start - b.start || a.end - b.end);
+  const places = [...grouped(bars, (bar) => `${bar.host}\n${bar.devices}`).values()];
+  places.sort(
+    ([a], [b]) => collator.compare(a.host, b.host) || collator.compare(a.devices, b.devices),
+  );
+  return places.flatMap((here) => {
+    const [{ host, devices }, rows] = [here[0], []];
+    for (const slot of grouped(here, (bar) => bar.slot).values()) {
+      const free = rows.find((row) => row.bars.at(-1).end <= slot[0].start);
+      const row = free ?? { host, devices, slot: rows.length, bars: [] };
+      if (!free) rows.push(row);
+      slot.forEach((bar) => row.bars.push(Object.assign(bar, { row })));
+    }
+    return rows;
+  });
+}
 
 function attemptItem(bar) {
   const outcome = outcomeWord(bar.outcome);
@@ -41,6 +67,7 @@ function rowLabels(rows, span) {
 // Steps share the rows, so a step's name stands wherever a row changes to that step, unless it
 // would cover the name before it. `letterSeconds` is the time that one letter's width stands for.
 function stepLabels(rows, end, letterSeconds) {
+  const names = stepNames();
   return rows.flatMap((row, place) => {
     let freeFrom = -Infinity;
     return row.bars.flatMap((bar, i) => {
@@ -49,7 +76,7 @@ function stepLabels(rows, end, letterSeconds) {
       const start = Math.min(bar.start, end - width + letterSeconds);
       if (start < freeFrom) return [];
       freeFrom = start + width;
-      return [{ text: stepNames[run.steps.indexOf(bar.step)], start, place }];
+      return [{ text: names[run.steps.indexOf(bar.step)], start, place }];
     });
   });
 }
@@ -57,10 +84,10 @@ function stepLabels(rows, end, letterSeconds) {
 // The bars that are drawn alike, as [name, colour, bars].
 function barGroups(bars, colouredBy) {
   if (colouredBy === "by step") {
-    return run.steps.map((step, i) => [
-      stepNames[i],
+    return stepNames().map((name, i) => [
+      name,
       DISTINCT_COLOURS[i % DISTINCT_COLOURS.length],
-      bars.filter((bar) => bar.step === step),
+      bars.filter((bar) => bar.step === run.steps[i]),
     ]);
   }
   return [...grouped(bars, (bar) => bar.outcome)].map(([outcome, group]) => [
@@ -71,7 +98,7 @@ function barGroups(bars, colouredBy) {
 }
 
 function timelineCard() {
-  const rows = run.timeline;
+  const rows = timelineRows();
   const bars = rows.flatMap((row) => row.bars);
   if (!bars.length) return null;
   const [start, end] = [least(bars.map((bar) => bar.start)), most(bars.map((bar) => bar.end))];
@@ -81,7 +108,7 @@ function timelineCard() {
   const places = new Map(rows.map((row, place) => [row, place]));
   const lost = bars.filter((bar) => bar.outcome === "lost");
   const ways = ["by outcome", ...(run.steps.length > 1 ? ["by step"] : [])];
-  const colouring = choose("Colour", ways, () => drawn.redraw());
+  const colouring = choose("Colour", ways);
 
   const drawn = plot("timeline", { height: 110 + 36 * rows.length, points: bars.length }, () => {
     const pixels = Math.max(100, drawn.clientWidth - (narrowWindow.matches ? 100 : 240));

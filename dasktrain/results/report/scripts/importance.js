@@ -24,8 +24,8 @@ function importanceParts([effects, finished, cutShort, failed], metric) {
     return [element("dt", {}, name), element("dd", {}, track, element("span", {}, amount))];
   });
   const meaning =
-    "A bar is the share of the variance in rank that the parameter explains, within the values " +
-    "that were tried. What parameters do only together is not counted.";
+    "A bar is the share of the variance in rank that involves the parameter, within the values " +
+    "that were tried. What two parameters do together counts for both. A filter changes nothing here.";
   return [
     element("dl", { className: "importance" }, rows.flat()),
     note(`${basisOf({ finished, cutShort, failed }, metric)} ${meaning}`),
@@ -35,9 +35,8 @@ function importanceParts([effects, finished, cutShort, failed], metric) {
 function importanceCard(step) {
   if (!step.importances.length || !step.trials.some(hasResult)) return null;
   const names = step.objectives.map(([metric]) => metric);
-  const body = element("div");
-  const fill = (i) => body.replaceChildren(...importanceParts(step.importances[i], names[i]));
-  const objective = choose("Objective", names, () => fill(objective.selectedIndex));
-  fill(0);
-  return card("Which parameters mattered", objective, body);
+  const objective = choose("Objective", names);
+  const i = objective.selectedIndex;
+  const parts = step.importances[i] && importanceParts(step.importances[i], names[i]);
+  return card("Which parameters mattered", objective, parts);
 }

@@ -5,7 +5,7 @@ const SHOWN_CAUSES = 50;
 // Causes that differ only in numbers are listed together, under the traceback of the first.
 function failedTrialsCard() {
   const ordered = run.steps.flatMap((step) => inNumberOrder(step.trials));
-  const failed = ordered.filter((trial) => trial.status === "error");
+  const failed = ordered.filter(hasFailed);
   if (!failed.length) return null;
   const groups = [...grouped(failed, (trial) => trial.message?.group).values()];
   groups.sort((a, b) => b.length - a.length);
@@ -14,16 +14,18 @@ function failedTrialsCard() {
     const varies = trials.some((trial) => trial.message?.cause !== cause);
     const tally = count(trials.length, "trial") + (varies ? ", with differing numbers" : "");
     const summary = element("summary", {}, element("code", {}, cause), " ", quiet(tally));
-    const traceback = element("pre", {}, text);
-    return element("details", { open: i < 3 }, summary, trialLinks(trials), traceback);
+    return element("details", { open: i < 3 }, summary, trialLinks(trials), pre(text));
   });
   const more = groups.length - listed.length;
   const cut = `And ${count(more, "rarer cause")}: filter a table of trials by "failed".`;
-  return card(count(failed.length, "failed trial"), null, listed, more > 0 && note(cut));
+  const noun = failed.some((trial) => trial.status === "diverged")
+    ? "failed or diverged"
+    : "failed";
+  return card(count(failed.length, `${noun} trial`), null, listed, more > 0 && note(cut));
 }
 
 function attemptsCard(outcome, titleFor) {
-  const bars = allTrials
+  const bars = run.trials
     .flatMap((trial) => trial.attempts)
     .filter((bar) => bar.outcome === outcome)
     .sort((a, b) => a.end - b.end);
@@ -43,7 +45,11 @@ function attemptsCard(outcome, titleFor) {
 }
 
 const failureCards = () => [
-  failedTrialsCard(),
+  within("failed", failedTrialsCard),
   attemptsCard("retried", (number) => `${count(number, "attempt")} failed and retried`),
   attemptsCard("lost", (number) => count(number, "lost attempt")),
+  attemptsCard(
+    "interrupted",
+    (number) => `${count(number, "attempt")} stopped on purpose, to run again`,
+  ),
 ];

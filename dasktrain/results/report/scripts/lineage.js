@@ -12,7 +12,7 @@ function lineageRows(shown) {
     heights.set(trial, below.length ? sum(below) / below.length : rows++);
     return heights.get(trial);
   }
-  allTrials.filter((trial) => shown.has(trial) && !anchor(trial)).forEach(place);
+  run.trials.filter((trial) => shown.has(trial) && !anchor(trial)).forEach(place);
   return { heights, rows };
 }
 
@@ -53,7 +53,10 @@ function lineageCard() {
       textposition: "top center",
       textfont: { color: colour("text") },
     }));
-    const names = distinctLabels(steps.map((step) => step.name), 24);
+    const names = distinctLabels(
+      steps.map((step) => step.name),
+      24,
+    );
     const heading = ({ objectives: [first] }, i) =>
       `<b>${names[i]}</b>${first ? `<br>${label(first[0], 24)}` : ""}`;
     const ticks = { tickvals: steps.map((_, i) => i), ticktext: steps.map(heading), side: "top" };

@@ -26,13 +26,19 @@ function distinctLabels(texts, length) {
       const longest = most(alike.map((i) => all[i].length));
       const from = Math.min(word, longest - room + 1);
       if (!others.length || longest <= room || from < 2) continue;
-      const ends = shortened(alike.map((i) => ["…", ...all[i].slice(from)]), room);
+      const ends = shortened(
+        alike.map((i) => ["…", ...all[i].slice(from)]),
+        room,
+      );
       alike.forEach((i, place) => (short[i] = ends[place]));
     }
     return short;
   }
   const seen = new Map();
-  return shortened(texts.map((text) => [...String(text)]), length).map((text) => {
+  return shortened(
+    texts.map((text) => [...String(text)]),
+    length,
+  ).map((text) => {
     seen.set(text, (seen.get(text) ?? 0) + 1);
     return escaped(seen.get(text) > 1 ? `${text} (${seen.get(text)})` : text);
   });
@@ -41,7 +47,7 @@ function distinctLabels(texts, length) {
 // Besides Plotly's own keys, `more` may have `whole`, for an axis of whole numbers.
 function axis(title, more) {
   const lines = { gridcolor: colour("line"), nticks: 8, zeroline: false, automargin: true };
-  const numbers = { type: "linear", exponentformat: "e" };
+  const numbers = { type: "linear", tickformat: ".12~g" };
   return { title: { text: label(title, 60), standoff: 8 }, ...numbers, ...lines, ...more };
 }
 
@@ -96,22 +102,11 @@ function setTicks(layout, traces) {
     const values = traces
       .filter((trace) => !trace[`${letter}axis`])
       .flatMap((trace) => trace[letter].filter((value) => fitsScale(value, each.type)));
-    if (!values.length) continue;
+    if (each.range) Object.assign(each, ticksFor(each, each.range));
+    if (each.range || !values.length) continue;
     const scale = each.type === "log" ? Math.log10 : Number;
     const [low, high] = [scale(least(values)), scale(most(values))];
     const margin = (high - low) / 25; // a little less than Plotly leaves around the points
     Object.assign(each, ticksFor(each, [low - margin, high + margin]));
   }
-}
-
-function followZoom(holder, change) {
-  const update = {};
-  for (const name of ["xaxis", "yaxis"]) {
-    const each = holder.layout[name];
-    const hasMoved = Object.keys(change).some((key) => key.startsWith(name) && /range/.test(key));
-    if (!needsTicks(each) || !hasMoved) continue;
-    const { tickvals, ticktext } = ticksFor(each, each.range);
-    Object.assign(update, { [`${name}.tickvals`]: tickvals, [`${name}.ticktext`]: ticktext });
-  }
-  if (Object.keys(update).length) Plotly.relayout(holder, update);
 }

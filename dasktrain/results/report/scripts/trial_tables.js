@@ -1,4 +1,4 @@
-// The tables of a step's trials, of its repeats, and of one trial's subtrials or candidates.
+// The tables of a step's trials, and of one trial's subtrials or candidates.
 
 function metricColumns(step) {
   return step.metrics.map((name, i) => ({
@@ -36,10 +36,21 @@ function spreadNote(step) {
   return hasSpread && note(`Scores are means ± the sample standard deviation over ${over}.`);
 }
 
-function trialsCard(step) {
+const ticksKey = (step) => `ticked ${step.name}`;
+const tickedIn = (step) =>
+  view
+    .get(ticksKey(step), [])
+    .map((number) => step.byNumber.get(number))
+    .filter(Boolean);
+
+function trialColumns(step) {
   const repeated = step.trials.some((trial) => trial.repeat);
-  const columns = [
-    trialColumn,
+  const tick = ({ number }) => tickBox(ticksKey(step), number, `Overlay #${number}`);
+  return [
+    {
+      ...trialColumn,
+      show: (trial) => [step.curveMetrics.length > 0 && tick(trial), trialLink(trial)],
+    },
     { name: "kept", value: (trial) => trial.rank, left: true },
     statusColumn,
     outdatedColumn,
@@ -59,53 +70,14 @@ function trialsCard(step) {
       value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null),
     },
     { name: "nodes", value: (trial) => trial.attempts.find((bar) => bar.nodes > 1)?.nodes },
-    { name: "message", value: (trial) => trial.message?.cause, className: "message" },
+    { name: "message", value: (t) => t.message?.cause ?? pruningText(t), className: "message" },
   ];
-  const listed = table(columns, step.trials, "trials");
-  const tally = quiet(count(step.trials.length, "trial"));
-  const search = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
-  search.oninput = () => {
-    tally.textContent = count(listed.search(search.value), "trial");
-  };
-  return card("Trials", [tally, search], listed, spreadNote(step));
 }
 
-function meanAndDeviation(trials, metric) {
-  const finished = trials.filter((trial) => trial.status === "finished");
-  const values = finished.map((trial) => trial.scores[metric]).filter(Number.isFinite);
-  const mean = values.length ? sum(values) / values.length : null;
-  const squares = sum(values.map((value) => (value - mean) ** 2));
-  const deviation = values.length > 1 ? Math.sqrt(squares / (values.length - 1)) : null;
-  return { mean, deviation, count: values.length };
-}
-
-function repeatsCard(step) {
-  const repeated = step.trials.filter((trial) => trial.group !== null);
-  const groups = [...grouped(repeated, (trial) => trial.group).values()];
-  if (!groups.some((trials) => trials.length > 1)) return null;
-  const ofFirst = (column) => ({
-    ...column,
-    value: ([first]) => column.value(first),
-    show: column.show && (([first]) => column.show(first)),
-  });
-  const metrics = metricColumns(step).map((column, i) => ({
-    ...column,
-    value: (trials) => meanAndDeviation(trials, i).mean,
-    show(trials) {
-      const { mean, deviation, count } = meanAndDeviation(trials, i);
-      const fewer = count < trials.length ? ` (${count} of ${trials.length})` : "";
-      return [figure(mean), quiet(plusOrMinus(deviation) + fewer)];
-    },
-  }));
-  if (step.objectives.length) groups.sort(ordering(metrics[0], metrics[0].descending ? -1 : 1));
-  const members = {
-    name: "trials",
-    value: (trials) => inNumberOrder(trials).map((trial) => `#${trial.number}`).join(" "),
-  };
-  const shared = [unitColumn, ...(step.parentSteps.length > 1 ? [parentColumn] : [])].map(ofFirst);
-  const columns = [members, ...shared, ...metrics, ...hpColumns(step).map(ofFirst)];
-  const listed = table(columns, groups, "repeats");
-  return card("Repeats", quiet("mean ± sample standard deviation"), listed);
+function trialsCard(step, trials) {
+  const listed = table(trialColumns(step), trials, "trials", step.trials);
+  const hint = step.curveMetrics.length > 0 && quiet("tick trials to overlay their curves");
+  return card("Trials", hint, listed, spreadNote(step));
 }
 
 function partsCard({ step, parts }) {
@@ -115,6 +87,7 @@ function partsCard({ step, parts }) {
     statusColumn,
     ...metricColumns(step),
     epochsColumn(step),
+    { name: "scored at", value: (part) => part.scoredAt },
   ];
   return card("Parts", quiet(step.parts), table(columns, parts, "parts"));
 }
@@ -140,6 +113,13 @@ function ensembleCard({ step, candidates }) {
       value: (each) => each.trial?.scores[position(each)],
       show: (each) => scoreText(each.trial, position(each)),
     },
+    { name: "unit", value: (each) => each.trial?.unit },
+    ...namesIn(
+      [],
+      candidates.map((each) => each.trial?.hpOf),
+    ).map((name) => {
+      return { name, value: (each) => each.trial?.hpOf.get(name) };
+    }),
   ];
   const listed = table(columns, candidates, "candidates");
   const caveat = "An ensemble's own score is optimistic: its shares were chosen on the same rows.";

@@ -36,11 +36,11 @@ function bestSoFar(step, trials) {
   return best;
 }
 
-function progressCard(step) {
+function progressCard(step, filtered) {
   if (step.type !== "search" || !step.trials.some((t) => Number.isFinite(t.scores[0]))) return null;
-  const scale = scaleChoice(() => drawn.redraw());
-  const drawn = plot("progress", { points: step.trials.length }, () => {
-    const trials = inNumberOrder(step.trials);
+  const scale = scaleChoice();
+  const drawn = plot("progress", { points: filtered.length }, () => {
+    const trials = inNumberOrder(filtered);
     return scorePlot(step, trials, {
       x: (trial) => trial.number,
       xaxis: axis("trial", { whole: true }),
@@ -53,7 +53,7 @@ function progressCard(step) {
 }
 
 // A number from -0.5 to 0.5 that is spread evenly over the trials, to jitter equal values.
-const jitter = (trial) => ((trial.number * 0.618034 + 0.5) % 1) - 0.5;
+const jitter = (trial, stride = 0.618034) => ((trial.number * stride + 0.5) % 1) - 0.5;
 
 // The choices of the step's `i`th parameter, with any value that an update has since taken away.
 function choicesOf(step, i) {
@@ -61,7 +61,7 @@ function choicesOf(step, i) {
   return [...new Set([...step.hps[i].choices, ...tried])];
 }
 
-function parameterAxis(step, i, text) {
+function parameterAxis(step, i, text, stride) {
   const { log, whole, choices } = step.hps[i];
   const title = { text, standoff: 8 };
   if (!choices) {
@@ -72,20 +72,22 @@ function parameterAxis(step, i, text) {
   const places = new Map(values.map((value, place) => [value, place]));
   const ticks = { tickvals: [...places.values()], ticktext: distinctLabels(values, 20) };
   return {
-    x: (trial) => places.get(trial.hps[i]) + 0.4 * jitter(trial),
+    x: (trial) => places.get(trial.hps[i]) + 0.4 * jitter(trial, stride),
     xaxis: axis("", { title, ...ticks, range: [-0.5, values.length - 0.5], showgrid: false }),
   };
 }
 
-function parametersCard(step) {
-  const ended = step.trials.filter(hasResult);
-  if (step.type !== "search" || !step.hps.length || !ended.length) return null;
-  const redraw = () => plots.forEach((drawn) => drawn.redraw());
-  const [metric, scale] = [choose("Metric", step.metrics, redraw), scaleChoice(redraw)];
-  const titles = distinctLabels(step.hps.map((hp) => hp.name), 44);
+function parametersCard(step, filtered) {
+  const ended = filtered.filter(hasResult);
+  if (step.type !== "search" || !step.hps.length || !step.trials.some(hasResult)) return null;
+  const [metric, scale] = [choose("Metric", step.metrics), scaleChoice()];
+  const titles = distinctLabels(
+    step.hps.map((hp) => hp.name),
+    44,
+  );
   // Long labels are slanted, which takes height.
   const isWordy = step.hps.some(({ choices }) => choices?.join(" ").length > 40);
-  const plots = step.hps.map((_, i) =>
+  const plotOf = (i) =>
     plot("parameter", { height: isWordy ? 310 : 250, points: ended.length }, () => {
       const [traces, layout] = scorePlot(
         step,
@@ -93,8 +95,8 @@ function parametersCard(step) {
         { ...parameterAxis(step, i, titles[i]), metric: metric.selectedIndex, scale: scale.value },
       );
       return [traces, { ...layout, showlegend: i === 0 }];
-    }),
-  );
+    });
+  const plots = step.hps.map(({ name }, i) => within(name, () => plotOf(i)));
   return card(
     "Score against each parameter",
     [metric, scale],
@@ -104,14 +106,42 @@ function parametersCard(step) {
   );
 }
 
-function paretoCard(step) {
+function twoParametersCard(step, filtered) {
+  if (step.type !== "search" || step.hps.length < 2 || !step.trials.some(hasResult)) return null;
+  const names = step.hps.map((hp) => hp.name);
+  const [across, up] = [choose("Across", names, 0), choose("Up", names, 1)];
+  const ended = filtered.filter(hasResult);
+  const drawn = plot("two-parameters", { height: 340, points: ended.length }, () => {
+    const [i, j] = [across.selectedIndex, up.selectedIndex];
+    const { x, xaxis } = parameterAxis(step, i, label(names[i], 60));
+    const { x: y, xaxis: yaxis } = parameterAxis(step, j, label(names[j], 44), 0.754878);
+    const placed = ended.filter((trial) => trial.hps[i] !== null && trial.hps[j] !== null);
+    const traces = bandsByScore(placed).map(([name, color, group]) => ({
+      name,
+      mode: "markers",
+      x: group.map(x),
+      y: group.map(y),
+      items: group.map((trial) => ({ trial })),
+      marker: {
+        color,
+        size: placed.length > 300 ? 5 : 9,
+        symbol: hasFailed(group[0]) ? "x" : "circle",
+      },
+    }));
+    return [traces, { xaxis, yaxis, showlegend: true }];
+  });
+  return card("Two parameters", [quiet(`coloured by ${step.metrics[0]}`), across, up], drawn);
+}
+
+function paretoCard(step, filtered) {
   if (!step.front.length) return null;
   const names = step.objectives.map(([metric, way]) => `${metric} (${way})`);
-  const across = choose("Across", names, () => drawn.redraw(), 0);
-  const up = choose("Up", names, () => drawn.redraw(), 1);
-  const drawn = plot("pareto", { points: step.trials.length }, () => {
+  const across = choose("Across", names, 0);
+  const up = choose("Up", names, 1);
+  const drawn = plot("pareto", { points: filtered.length }, () => {
     const [x, y] = [across, up].map((select) => (trial) => trial.scores[select.selectedIndex]);
-    const front = step.front.map((number) => step.byNumber.get(number)).sort((a, b) => x(a) - x(b));
+    const numbers = new Set(step.front);
+    const front = filtered.filter((trial) => numbers.has(trial.number)).sort((a, b) => x(a) - x(b));
     const shape = step.objectives[across.selectedIndex][1] === "min" ? "hv" : "vh";
     const outline = {
       name: "Pareto front",
@@ -123,9 +153,9 @@ function paretoCard(step) {
       marker: { symbol: "circle-open", size: 14, color: colour("kept") },
     };
     const [xaxis, yaxis] = [across, up].map((select) => axis(names[select.selectedIndex]));
-    return [[...dots(step.trials, x, y), outline], { xaxis, yaxis }];
+    return [[...dots(filtered, x, y), outline], { xaxis, yaxis }];
   });
-  const lacking = step.trials.filter(
+  const lacking = filtered.filter(
     (trial) => hasResult(trial) && !names.every((_, i) => Number.isFinite(trial.scores[i])),
   ).length;
   const absent = `Not drawn where a score is missing or not finite: ${count(lacking, "trial")}.`;
