@@ -152,6 +152,7 @@ class _Writer:
 
     def _write_code(self) -> None:
         snapshot = self._stored.code.snapshot
+        (self._folder / "code").mkdir()
         for name in self._stored.run.inputs.stored.sources:
             if is_credential_file(name, content := (snapshot / name).read_bytes()):
                 continue  # an old release may have stored it

@@ -60,11 +60,13 @@ function fieldNamed(step, name) {
 
 const searchable = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 
-function textOf(trial) {
-  const values = [...trial.scores, ...trial.hps].filter((value) => value !== null);
-  const words = [`#${trial.number}`, statusWord(trial.status), trial.unit, parentName(trial)];
-  const texts = [...words, trial.outdated, trial.message?.cause, ...values.map(figure)];
-  return texts.filter(Boolean).map(searchable).join("\n");
+// What the trial's row shows.
+function textOf(trial, columns) {
+  const shown = columns.map((column) => {
+    const value = column.value(trial);
+    return value === null ? "" : (column.text?.(trial) ?? figure(value));
+  });
+  return shown.map(searchable).join("\n");
 }
 
 // A number equals the text that a table shows for it, too.
@@ -93,7 +95,8 @@ function clauseOf(step, tokens) {
   const at = tokens.findIndex((token, i) => SIGNS.includes(token[0]) || isIn(token, i));
   if (at < 0) {
     const sought = searchable(unquoted(source));
-    return { source, test: (trial) => textOf(trial).includes(sought) };
+    const columns = trialColumns(step);
+    return { source, test: (trial) => textOf(trial, columns).includes(sought) };
   }
   const [sign, rest] = [tokens[at][0], tokens.slice(at + 1)];
   if (!at || !rest.length || rest.some(([text]) => SIGNS.includes(text))) {

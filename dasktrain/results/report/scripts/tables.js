@@ -1,5 +1,5 @@
 // Sortable tables. A column has a `name`, and a function `value` that gives a row's value for
-// sorting. An optional function `show` gives what the cell displays instead.
+// sorting. Optional functions give what the cell displays instead: `text`, or with elements `show`.
 
 const ROWS_AT_ONCE = 100;
 const LONG_TEXT = 40;
@@ -18,7 +18,8 @@ function ordering(column, sign) {
 
 function shownIn(column, row) {
   const value = column.value(row);
-  return value != null && column.show ? column.show(row) : figure(value);
+  const show = column.show ?? column.text;
+  return value != null && show ? show(row) : figure(value);
 }
 
 // Rows are made as the reader scrolls to them, so that thousands cost no more than a hundred.

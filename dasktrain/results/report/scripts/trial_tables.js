@@ -5,6 +5,7 @@ function metricColumns(step) {
     name,
     value: (trial) => trial.scores[i],
     show: (trial) => [figure(trial.scores[i]), quiet(plusOrMinus(trial.spreads?.[i]))],
+    text: (trial) => scoreText(trial, i),
     descending: step.objectives[i]?.[1] === "max",
     className: step.objectives[i] && "objective",
   }));
@@ -12,7 +13,7 @@ function metricColumns(step) {
 
 const hpColumns = (step) =>
   step.hps.map(({ name }, i) => ({ name, value: (trial) => trial.hps[i] }));
-const trialColumn = { name: "trial", value: (trial) => trial.number, show: trialLink, left: true };
+const trialColumn = { name: "trial", value: (trial) => trial.number, text: (trial) => `#${trial.number}`, show: trialLink, left: true };
 const outdatedColumn = { name: "made by", value: (trial) => trial.outdated };
 const unitColumn = { name: "unit", value: (trial) => trial.unit };
 const parentColumn = {
@@ -63,7 +64,7 @@ function trialColumns(step) {
     {
       name: "time",
       value: (t) => (t.attempts.length ? busySeconds(t.attempts) : null),
-      show: (t) => duration(busySeconds(t.attempts)),
+      text: (t) => duration(busySeconds(t.attempts)),
     },
     {
       name: "attempts",
