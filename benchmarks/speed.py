@@ -19,6 +19,7 @@ from benchmarks import (
     isolation,
     races,
     scale,
+    serving,
     sharing,
 )
 from benchmarks.bench import Unmeasurable
@@ -42,6 +43,7 @@ CASES = {
     "cluster": scale.cluster,
     "external-cluster": external_cluster.external_cluster,
     "sharing": sharing.sharing,
+    "serve": serving.serving,
     "saturation": scale.saturation,
 }
 

@@ -1,11 +1,13 @@
 """A run's state from real events, for runs that would take too long to carry out."""
 
+import functools
 import random
 
 from dasktrain.core import planning
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, best_of
 from dasktrain.results.report.page import write_report
+from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 
@@ -86,7 +88,26 @@ class Story:
         return write_report(self.describer())
 
 
-def large_search(root, trials=5000):
+class StoredStory(Story):
+    """A story whose events also go to the run folder's journals, for other processes to read."""
+
+    def __init__(self, root, *steps, **more):
+        super().__init__(root, *steps, **more)
+        root.mkdir(parents=True)
+        self._append = {None: JournalWriter(self.folder.reports, "run", 0).append}
+        for event in (self.run.inputs.stored, self.run.master):
+            self._append[None](event)
+        for name, step in self.run.steps.items():
+            self.folder.step_output(name).mkdir(parents=True)
+            self._append[name] = JournalWriter(self.folder.step_reports(name), "step", 0).append
+            step.apply = functools.partial(self._record, name, step.apply)
+
+    def _record(self, name, apply, event):
+        self._append[name](event)
+        apply(event)
+
+
+def large_search(root, trials=5000, kind=Story):
     """A search with two objectives and each kind of parameter, whose trials are mostly pruned."""
     space = {
         "params.lr": {"loguniform": [1e-5, 1]},
@@ -94,25 +115,29 @@ def large_search(root, trials=5000):
         "params.optimizer": {"choice": ["adam", "sgd", None]},
         "params.momentum": {"uniform": [0, 1], "when": {"params.optimizer": ["sgd"]}},
     }
-    story = Story(root, SEARCH | {"space": space, "objectives": {"loss": "min", "speed": "max"}})
+    story = kind(root, SEARCH | {"space": space, "objectives": {"loss": "min", "speed": "max"}})
     story.open()
     chance = random.Random(0)
-    for number in range(trials):
-        power, depth = chance.uniform(-5, 0), chance.randint(1, 12)
-        optimizer = chance.choice(["adam", "sgd", None])
-        extra = {"momentum": chance.random()} if optimizer == "sgd" else {}
-        trial = story.propose(lr=10**power, depth=depth, optimizer=optimizer, **extra)
-        story.start(
-            trial, slot=str(number % 4), host=f"node{number % 2}", devices=[str(number % 4)]
-        )
-        floor, speed = (power + 3) ** 2 / 9 + 1 / depth + chance.random() / 5, 90 / depth
-        epochs = 3 if number % 3 else 9
-        for epoch in range(1, epochs + 1):
-            story.report(trial, epoch, loss=floor + 1 / epoch)
-        if number % 100 == 99:
-            story.end(trial, "error", f"Traceback:\n  train()\nMemoryError: {depth} layers")
-        else:
-            status = "finished" if epochs == 9 else "pruned"
-            story.end(trial, status, loss=floor + 1 / epochs, speed=speed + chance.random() * 5)
-    story.close()
+    for _ in range(trials):
+        add_random_trial(story, chance)
+    if kind is Story:
+        story.close()
     return story
+
+
+def add_random_trial(story, chance):
+    number = story.step.next_number
+    power, depth = chance.uniform(-5, 0), chance.randint(1, 12)
+    optimizer = chance.choice(["adam", "sgd", None])
+    extra = {"momentum": chance.random()} if optimizer == "sgd" else {}
+    trial = story.propose(lr=10**power, depth=depth, optimizer=optimizer, **extra)
+    story.start(trial, slot=str(number % 4), host=f"node{number % 2}", devices=[str(number % 4)])
+    floor, speed = (power + 3) ** 2 / 9 + 1 / depth + chance.random() / 5, 90 / depth
+    epochs = 3 if number % 3 else 9
+    for epoch in range(1, epochs + 1):
+        story.report(trial, epoch, loss=floor + 1 / epoch)
+    if number % 100 == 99:
+        story.end(trial, "error", f"Traceback:\n  train()\nMemoryError: {depth} layers")
+    else:
+        status = "finished" if epochs == 9 else "pruned"
+        story.end(trial, status, loss=floor + 1 / epochs, speed=speed + chance.random() * 5)

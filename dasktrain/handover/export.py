@@ -165,7 +165,7 @@ class _Writer:
         """Write a file, with stars in place of the credentials in it."""
         text = text if name.startswith("code/") else f"{text.rstrip()}\n"
         masked = text
-        for start, end in credentials_in(text):
+        for start, end in credentials_in(text, is_python=name.endswith(".py")):
             masked = masked[:start] + "*" * (end - start) + masked[end:]
         content = self._mask.log(masked.encode(encoding, "backslashreplace"))
         if content != text.encode(encoding, "backslashreplace"):

@@ -45,7 +45,12 @@ def test_the_tutorial_leads_from_a_script_to_a_model(project):
 
 @pytest.mark.parametrize(
     "pages",
-    [("trainer.md",), ("folds.md",), ("searching.md", "reference/search.md", "experiments.md")],
+    [
+        ("trainer.md",),
+        ("folds.md",),
+        ("seeds.md",),
+        ("searching.md", "reference/search.md", "experiments.md"),
+    ],
     ids="+".join,
 )
 def test_the_pipelines_and_the_python_of_the_guides_run(project, pages):

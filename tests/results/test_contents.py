@@ -1,45 +1,52 @@
 """What goes into a report, and how the file is written."""
 
+import dataclasses
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from dasktrain.results.report.contents import POINTS_OF_A_CURVE, contents
+from dasktrain.results.report.contents import contents
+from dasktrain.results.report.curves import POINTS_OF_A_CURVE
 from dasktrain.results.report.page import fill_template
 from dasktrain.results.report.values import WHOLE_MESSAGES
 from tests.harness import ROOT
-from tests.story import SEARCH, Story
+from tests.story import SEARCH, Story, large_search
 
 
 def trials_of(story, step=0):
-    found = contents(story.describer())
-    return [dict(zip(found["fields"], t, strict=True)) for t in found["steps"][step]["trials"]]
+    return rows_in(contents(story.describer()), step)
 
 
-def test_slots_that_follow_one_another_share_a_row(tmp_path):
-    story = Story(tmp_path)
+def rows_in(found, step=0):
+    batch = found["steps"][step]["trials"]
+    return [dict(zip(batch["fields"], row, strict=True)) for row in batch["rows"]] if batch else []
+
+
+def test_an_update_has_only_the_trials_that_have_changed(tmp_path):
+    story = large_search(tmp_path, 9)
     story.open()
-    first, second = (story.start(story.propose(x=0), slot) for slot in ("z", "y"))
-    story.end(first, loss=1)
-    third = story.start(story.propose(x=0), "x")
-    story.end(second, loss=1)
-    story.lose(third)
-    story.start(third, "w", devices=["0"])
-    story.start(story.propose(x=0), "y")
-    story.report(third, 1, loss=1)
+    running = story.start(story.propose(lr=0.1, depth=1, optimizer="adam"))
+    alive = dataclasses.replace(story.describer(), alive=True)
+    whole = contents(alive)
+    assert len(rows_in(whole)) == 10
+    (unchanged,) = contents(alive, whole["cursor"])["steps"]
+    assert not (unchanged["trials"] or unchanged["about"] or unchanged["isWhole"])
 
-    rows = contents(story.describer())["timeline"]
-    bars = [[(bar.number, bar.start, bar.end, bar.outcome) for bar in row["bars"]] for row in rows]
-    assert [(row["devices"], row["slot"]) for row in rows] == [("", 0), ("", 1), ("0", 0)]
-    assert bars == [
-        [(0, 0, 1, "finished"), (2, 1, 2, "lost")],
-        [(1, 0, 2, "finished"), (3, 2, 3, "stopped")],
-        [(2, 2, 3, "stopped")],
+    story.report(running, 1, loss=5)
+    update = contents(alive, whole["cursor"])
+    assert [(row["number"], row["epoch"]) for row in rows_in(update)] == [(9, 1)]
+    assert not (update["steps"][0]["about"] or update["steps"][0]["isWhole"])
+    killed = contents(story.describer(), update["cursor"], wanted=[("search", 2), ("gone", 1)])
+    assert [(row["number"], row["status"]) for row in rows_in(killed)] == [
+        (2, "pruned"),
+        (9, "stopped"),
     ]
+    of_another_run = update["cursor"]._replace(run="other")
+    assert len(rows_in(contents(alive, of_another_run))) == 10
 
 
 def test_long_histories_are_thinned_and_the_best_are_those_that_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("dasktrain.results.report.contents.POINTS_OF_A_STEP", 2000)
+    monkeypatch.setattr("dasktrain.results.report.curves.POINTS_OF_A_STEP", 2000)
     story = Story(tmp_path)
     story.open()
     for loss in range(30, 0, -1):
@@ -74,8 +81,9 @@ def test_repeats_are_grouped_by_parent_and_unit(tmp_path):
         story.end(story.start(story.propose(x=x)), loss=x)
     story.close()
     story.open("again")
-    assert [trial["group"] for trial in trials_of(story, 0)] == [None, None]
-    assert [trial["group"] for trial in trials_of(story, 1)] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert [trial["setting"] for trial in trials_of(story, 0)] == [None, None]
+    settings = [trial["setting"] for trial in trials_of(story, 1)]
+    assert list(map(settings.index, settings)) == [0, 0, 2, 2, 4, 4, 6, 6]
 
 
 def test_writers_at_the_same_time_leave_one_whole_file(tmp_path):
@@ -86,12 +94,12 @@ def test_writers_at_the_same_time_leave_one_whole_file(tmp_path):
     assert paths.pop().read_bytes().endswith(b"</html>\n")
 
 
-def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
+def test_the_events_and_a_report_without_importances_import_nothing_heavy(tmp_path):
     script = """if True:
         import pathlib, sys
         from dasktrain.views.tensorboard import TensorBoard
         from tests.story import large_search
-        story = large_search(pathlib.Path(sys.argv[1]), trials=30)
+        story = large_search(pathlib.Path(sys.argv[1]), trials=11)
         story.write_report()
         board = TensorBoard(story.folder, story.run)
         board.write(board.render(["search"]))

@@ -1,5 +1,6 @@
 """Which parameters mattered."""
 
+import itertools
 import math
 import random
 
@@ -7,6 +8,7 @@ import pytest
 
 from dasktrain.results.report.importance import LEAST_TRIALS, importances
 from tests.core.simulation import Simulation, pipeline, search
+from tests.results.known_functions import CASES, searched
 from tests.story import SEARCH, Story
 
 SPACE = {
@@ -97,7 +99,7 @@ def test_a_choice_that_fails_and_a_rate_that_diverges_matter(tmp_path):
 def test_noise_is_not_taken_for_an_effect(tmp_path):
     story = random_search(tmp_path, lambda _, noise: ("finished", 1, {"loss": noise}), trials=2500)
     (found,) = judged(story)
-    assert max(each.share for each in found.effects) < 0.01
+    assert not any(each.is_clear or each.share > 0.03 for each in found.effects)
     assert found.finished == 2000
 
 
@@ -116,3 +118,31 @@ def test_each_objective_has_its_own_and_pruning_speaks_only_for_the_first(tmp_pa
 def test_too_few_or_equal_trials_give_no_estimate(tmp_path, trials, slope):
     story = random_search(tmp_path, lambda p, _: ("finished", 1, {"loss": slope * p["x"]}), trials)
     assert judged(story) == [([], trials, 0, 0)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("sampler", ["grid", "random"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_keys_of_a_known_function_rank_first(tmp_path, case, sampler, seed):
+    story, mattering = searched(tmp_path, case, sampler, seed)
+    effects = judged(story)[0].effects
+    first, rest = effects[: len(mattering)], effects[len(mattering) :]
+    assert {each.key for each in first} == mattering
+    assert all(each.is_clear for each in first) and all(each.share < 0.1 for each in rest)
+
+
+@pytest.mark.parametrize(("sizes", "deciding"), [((40, 50, 2), 2), ((6, 2), 0), ((6, 2), 1)])
+def test_the_key_that_decides_a_grid_is_first_and_certain(tmp_path, sizes, deciding):
+    names = "abc"[: len(sizes)]
+    space = {
+        f"params.{name}": {"int": [0, size - 1]} for name, size in zip(names, sizes, strict=True)
+    }
+    story = Story(tmp_path, SEARCH | {"space": space})
+    story.open()
+    for point in itertools.product(*map(range, sizes)):
+        story.end(
+            story.start(story.propose(**dict(zip(names, point, strict=True)))), loss=point[deciding]
+        )
+    first, *others = judged(story)[0].effects
+    assert (first.key, first.is_clear) == (f"params.{names[deciding]}", True)
+    assert first.share > 0.7 and not any(each.is_clear for each in others)

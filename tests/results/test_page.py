@@ -40,13 +40,14 @@ def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
 
     assert page.locator("h2").first.text_content() == "Best models"
     assert page.locator("#best h3").all_text_contents() == ["test"]
-    assert page.locator("#best dd").first.text_content() == f"#{run['test'].best.worker_id}"
+    best = [record.performance["loss"] for record in run["test"].kept[:3]]
+    assert page.locator("#best dd").first.text_content() == f"{statistics.mean(best):.4g} ± 0.010"
     assert column(page.locator("#step-0 .trials"), "trial") == ["#3", "#2", "#0", "#1"]
     assert page.locator("#step-0 .progress .xy .scatterlayer .point").count() == 3
     assert page.locator("#step-0 .parameter .xy .scatterlayer .point").count() == 3
     assert page.locator("#step-0 .curves .scatterlayer .js-line").count() == 3
     curve = traces(page.locator("#step-0 .curves"))["#3"]
-    assert curve[:3] == [(1, 2.03), (2, 1.53), (3, 1.36333)]
+    assert curve[:3] == [(1, 2.03), (2, 1.53), (3, 1.363333)]
 
     squares = [[0, 1, 4], [9, 16, 25]]
     assert column(page.locator("#step-2 .repeats"), "test_loss") == [

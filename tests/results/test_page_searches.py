@@ -4,8 +4,8 @@ import json
 import statistics
 
 from dasktrain.core.state import events
-from dasktrain.results.report.contents import candidates_of
 from dasktrain.results.report.page import write_report
+from dasktrain.results.report.trials import candidates_of
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 from tests.core.simulation import Simulation, pipeline, search
@@ -36,7 +36,7 @@ def test_the_page_says_what_mattered_and_draws_a_line_for_each_trial(tmp_path, s
     assert ticks(plot) == ["loss", *SPACE]
     assert plot.locator(".scatterlayer .js-line").count() == 41
     heights = {name: [y for _, y in points[:5]] for name, points in traces(plot).items()}
-    assert heights["kept"][0] == 1, "the lowest loss is at the top"
+    assert list(heights.values())[-1][0] == 1, "the lowest loss is at the top"
     assert heights["failed"][1:4] == [0, 1, 1] and max(heights["failed"][::4]) < 0
     assert {"0.001", "null", "none"} < set(plot.locator(".annotation").all_text_contents())
 

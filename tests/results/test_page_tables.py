@@ -3,19 +3,19 @@
 import math
 
 from dasktrain.core.state import events
-from dasktrain.results.report import contents
+from dasktrain.results.report import curves
 from dasktrain.results.report.page import write_report
 from tests.results.browsing import column, open_trial, sort_by, traces
 from tests.story import SEARCH, Story
 from tests.views.test_outdated import mixed_run
 
 CELLS_THAT_MISS_THEIR_ROW = """holder => {
-    const filter = holder.parentElement.querySelector("input");
+    const filter = holder.closest("section").querySelector(".filter input");
     const rows = () => [...holder.querySelectorAll("tbody tr")];
     const shown = rows().map(row => [...row.cells].map(cell => cell.innerText));
     const cells = shown.flatMap(row => row.filter(Boolean).map(text => [row[0], text]));
     const missing = cells.filter(([trial, text]) => {
-        filter.value = text;
+        filter.value = JSON.stringify(text);
         filter.dispatchEvent(new Event("input"));
         return !rows().some(row => row.cells[0].innerText === trial);
     });
@@ -130,7 +130,7 @@ def test_causes_that_differ_only_in_numbers_are_one_group(tmp_path, show):
 def test_the_dialog_explains_missing_curves_and_closes_only_from_outside(
     tmp_path, show, monkeypatch
 ):
-    monkeypatch.setattr(contents, "POINTS_OF_A_STEP", 4)
+    monkeypatch.setattr(curves, "POINTS_OF_A_STEP", 4)
     story = Story(tmp_path)
     story.open()
     for loss in (1, 2, 3):

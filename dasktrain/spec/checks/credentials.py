@@ -144,7 +144,7 @@ def is_credential_file(name: str, content: bytes) -> bool:
     return bool(_CREDENTIAL_FILE.fullmatch(name)) or b"PRIVATE KEY-----" in content
 
 
-def credentials_in(text: str) -> Iterator[tuple[int, int]]:
+def credentials_in(text: str, *, is_python: bool) -> Iterator[tuple[int, int]]:
     """Where code or a configuration file spells out a credential, by its format or its name."""
     for found in _KNOWN_FORMATS.finditer(text):
         if "PRIVATE KEY" in found[0]:
@@ -155,9 +155,8 @@ def credentials_in(text: str) -> Iterator[tuple[int, int]]:
             yield found.start(), rest.end() if rest else found.end()
     for found in _QUOTED_ASSIGNMENT.finditer(text):
         value = 3 if found[3] else 4
-        if is_credential(found[1], found[value]) and (
-            found[3] or _UNLIKE_A_WORD.fullmatch(found[4])
-        ):
+        is_literal = found[3] or (not is_python and _UNLIKE_A_WORD.fullmatch(found[4]))
+        if is_literal and is_credential(found[1], found[value]):
             yield found.span(value)
 
 
