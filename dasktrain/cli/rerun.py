@@ -18,7 +18,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.launch.replay import Replay
 from dasktrain.project.libraries import is_same_version
-from dasktrain.spec.planning.subtrials import means_and_deviations
+from dasktrain.spec.planning.subtrials import means, means_and_deviations
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, trial_named
 from dasktrain.views.records import names_in
@@ -54,7 +54,16 @@ def rerun(
         raise RunFailed(f"{step} #{number} failed: {cause(message) if pdb else message}")
     scores = [each.performance for each in endings]
     now = means_and_deviations(scores) if trial.parts else scores[0]
-    write_line("\n".join(_beside_the_record(trial, now, replay.plan.objectives)), is_result=True)
+    then = trial.performance
+    if trial.status != "finished" and trial.history:
+        status = "failed" if trial.status == "error" else trial.status
+        write_line(f"The recorded trial is {status}, so this compares its epoch {trial.epoch}:")
+        rows = [[r for r in each.history if r["epoch"] == trial.epoch] for each in replay.replayed]
+        then = trial.last_metrics
+        now = (
+            {k: x for k, x in means([r[0] for r in rows]).items() if k in then} if all(rows) else {}
+        )
+    write_line("\n".join(_side_by_side(now, then, replay.plan.objectives)), is_result=True)
 
 
 def _show(output: bytes) -> None:
@@ -75,23 +84,19 @@ def _other_libraries(trial: TrialState) -> Iterator[str]:
                 yield f"{name} was {then}, and is {now} here, so the scores may differ."
 
 
-def _beside_the_record(
-    trial: TrialState, now: Metrics, objectives: dict[str, str]
-) -> Iterator[str]:
-    then = trial.performance if trial.status == "finished" else {}
+def _side_by_side(now: Metrics, then: Metrics, objectives: dict[str, str]) -> Iterator[str]:
     rows = [
         [name, *(f"{each[name]:.8g}" if name in each else "-" for each in (now, then))]
         for name in names_in([objectives, now, then])
     ]
     yield from aligned([["", "rerun", "recorded"], *rows])
-    if trial.status != "finished":
-        status = "failed" if trial.status == "error" else trial.status
-        yield f"The recorded trial has no final scores: it is {status}, at epoch {trial.epoch}."
-    elif all(_is_same(now.get(name), then.get(name)) for name in objectives or then):
-        yield f"{'The objectives' if objectives else 'The scores'} equal the record."
+    pairs = [(now.get(name, math.inf), then[name]) for name in objectives or then if name in then]
+    what = "The objectives" if objectives else "The scores"
+    if not pairs:
+        yield "The record has no scores to compare with."
+    elif all(a == b or (math.isnan(a) and math.isnan(b)) for a, b in pairs):
+        yield f"{what} equal the record."
+    elif all(math.isclose(a, b, rel_tol=1e-6) for a, b in pairs):
+        yield f"{what} equal the record, but for rounding."
     else:
-        yield f"{'The objectives' if objectives else 'The scores'} differ from the record."
-
-
-def _is_same(now: float | None, then: float | None) -> bool:
-    return now == then or all(each is not None and math.isnan(each) for each in (now, then))
+        yield f"{what} differ from the record."

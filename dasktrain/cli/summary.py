@@ -13,7 +13,6 @@ from typing import Any
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.terminal import can_redraw, write_line
-from dasktrain.core import planning
 from dasktrain.core.cause import cause
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
@@ -23,10 +22,11 @@ from dasktrain.store.node_list import NodeList
 from dasktrain.views.figures import figure
 from dasktrain.views.plans import in_words
 from dasktrain.views.records import Describer, has_diverged
-from dasktrain.views.repeats import Setting, has_repeats, later_test, leading
+from dasktrain.views.repeats import Setting, branch_of, has_repeats, later_test, leading
 
 _SHOWN_KEPT = 10
 _SHOWN_FAILURES = 5
+_SHOWN_METRICS = 4
 _SHOWN_RUNNING = 32
 
 
@@ -229,14 +229,8 @@ def _ancestry(run: RunState, plan: StepPlan, trial: TrialState) -> str:
         return ""
     if len(plan.parent_steps) > 1:
         return f" from {link['step_name']} #{link['worker_id']}"
-    ancestor = trial
-    while len(plan.parent_steps) == 1 and ancestor.plan.parent:
-        parent = planning.parent_of(run, plan, ancestor)
-        assert isinstance(parent, TrialState)
-        plan, ancestor = plan.parent_steps[0], parent
-    joined = ancestor.plan.parent if plan.parent_steps else None
-    branch = f" (via {joined['step_name']})" if joined else ""
-    return f" from #{link['worker_id']}{branch}"
+    branch = branch_of(run, plan.name, trial)
+    return f" from #{link['worker_id']}" + (f" (via {branch})" if branch else "")
 
 
 def _scored_at(plan: StepPlan, trial: TrialState) -> str:
@@ -252,7 +246,7 @@ def _result_lines(describer: Describer, plan: StepPlan) -> Iterator[str]:
     best = settings[0].trials[0]
     if is_search and (tested := later_test(run, plan.name, best)):
         later, setting = tested
-        metrics = [m for m in _shown_metrics(setting, {}) if m.startswith("test")]
+        metrics = setting.headline(())[:_SHOWN_METRICS]
         where = " ".join(filter(None, (later, setting.trials[0].plan.unit)))
         yield f"  #{best.number} went on to score, in {where}:  {setting.text(metrics)}"
     if describer.step_status(plan.name) == "running":
@@ -265,8 +259,7 @@ def _result_lines(describer: Describer, plan: StepPlan) -> Iterator[str]:
     if has_repeats(plan) and isinstance(plan.step.keep, int):
         kept = [trial.label for trial in run.kept(plan.name)]
         yield f"  kept, as the best single trials: {_some_of(kept)}"
-    rivals = sum(bool(t.history or t.performance) for t in run.steps[plan.name].trials.values())
-    if is_search and rivals > 1:
+    if is_search and (rivals := describer.scored_trials(plan.name)) > 1:
         objective = next(iter(plan.objectives))
         yield f"  The best {objective} was picked from {rivals:,} trials, so it is optimistic."
 
@@ -283,7 +276,7 @@ def _shown_metrics(setting: Setting, objectives: Mapping[str, str]) -> list[str]
         (metric for metric in setting.scores if metric not in deviations),
         key=lambda m: (m not in objectives, not m.startswith("test"), m.startswith("train_")),
     )
-    return ranked[: max(4, len(objectives))]
+    return ranked[: max(_SHOWN_METRICS, len(objectives))]
 
 
 def _setting_lines(describer: Describer, plan: StepPlan, setting: Setting) -> Iterator[str]:
@@ -292,6 +285,8 @@ def _setting_lines(describer: Describer, plan: StepPlan, setting: Setting) -> It
     title = _some_of(list(map(describer.label, setting.trials))) + unit
     if len({str(each.plan.parent) for each in setting.trials}) == 1:
         title += _ancestry(describer.run, plan, trial)
+    elif setting.branch:
+        title += f" from {setting.branch}"
     scores = setting.text(_shown_metrics(setting, plan.objectives))
     yield f"  {title}  {scores}{_scored_at(plan, trial) if is_alone else ''}".rstrip()
     if trial.plan.hps and (trial.plan.index is not None or not is_alone):

@@ -21,7 +21,7 @@ from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plain import digest, same, value_key
 from dasktrain.spec.planning.layers import add_sampled
 from dasktrain.spec.planning.limits import too_many_trials
-from dasktrain.spec.planning.plan import FolderModel, StepPlan
+from dasktrain.spec.planning.plan import DESC_CHOICE, FolderModel, StepPlan
 from dasktrain.spec.planning.subtrials import Subtrials
 from dasktrain.spec.work import Work, hashed_desc, work_of
 
@@ -66,7 +66,7 @@ def parents_of(
             identity=trial.plan.identity,
             version=(trial.fingerprint, trial.trained),
             link={"step_name": step.name, "worker_id": trial.number},
-            desc=trial.plan.desc,
+            desc=trial.assumed_desc,
             hps=trial.plan.hps,
             unit=trial.plan.unit,
             repeat=trial.plan.repeat,
@@ -143,7 +143,7 @@ def pruning_rule(plan: StepPlan) -> str | None:
 
 def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     """A hash that two trials share, also across runs, only if they are the same experiment."""
-    desc = hashed_desc(trial.plan.desc)
+    desc = hashed_desc(trial.next_desc)
     parent = parent_of(run, plan, trial)
     ancestry: Any = (
         parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
@@ -273,12 +273,18 @@ def opening(
         return dataclasses.replace(opened, afresh=True)
     # Current trials come first, so that they win over set-aside trials with the same identity.
     usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
-    assumed = {t.number: hps for t in usable if (hps := assumed_hps(plan, t))}
     if plan.step.type == "search":
+        assumed = {trial.number: assumed_hps(plan, trial) for trial in usable}
         wanted = _wanted_by_search(run, plan, usable, assumed) if updated else set(step.trials)
     else:
         asked = {child.identity: child for child in children(run, plan, parents)}
-        wanted = _one_per_identity(t for t in usable if _matches(t, asked.get(t.plan.identity)))
+        pairs = [(t, asked[t.plan.identity]) for t in usable if t.plan.identity in asked]
+        # What a parent is assumed to have had, its children had too.
+        assumed = {
+            t.number: {k: x for k, x in child.hps.items() if k not in (*t.sampled, DESC_CHOICE)}
+            for t, child in pairs
+        }
+        wanted = _one_per_identity(t for t, c in pairs if _matches(t, c, assumed[t.number]))
     retry = step.status == "error" or run.retried > step.revision
     trials = [everything[number] for number in sorted(wanted)]
     accepted = {t.number for t in trials if any(_has_result(each, plan) for each in t.trainings)}
@@ -295,7 +301,7 @@ def opening(
     last_resort = "stopped" if any(t.status == "stopped" for t in trials) else "pruned"
     again = [trial.number for trial in trials if runs_again(trial)]
     aside = sorted(everything.keys() - wanted)
-    assumed = {number: hps for number, hps in assumed.items() if number in wanted}
+    assumed = {number: hps for number, hps in assumed.items() if hps and number in wanted}
     return dataclasses.replace(
         opened, set_aside=aside, again=again, accepted=sorted(accepted), assumed=assumed
     )
@@ -311,7 +317,7 @@ def assumed_hps(plan: StepPlan, trial: TrialState) -> dict[str, Any]:
 
 
 def contradicts(trial: TrialState, hps: Mapping[str, Any]) -> bool:
-    """Whether the trial's desc, or a default of the trainer, shows that it did not have `hps`."""
+    """Whether the trial's desc, or a default of dasktrain's, shows that it did not have `hps`."""
 
     def is_kept(old: Any, new: Any) -> bool:
         if not isinstance(new, dict):
@@ -347,11 +353,9 @@ def _has_result(trial: TrialState, plan: StepPlan) -> bool:
     return trial.lacks_objective and plan.objectives.keys() <= trial.performance.keys()
 
 
-def _matches(
-    trial: TrialState, asked: events.TrialPlanned | None, assumed: Mapping[str, Any] | None = None
-) -> bool:
+def _matches(trial: TrialState, asked: events.TrialPlanned, assumed: Mapping[str, Any]) -> bool:
     """Whether an existing trial is the one that the pipeline asks for, whatever its number."""
-    if asked is None or (assumed and contradicts(trial, assumed)):
+    if assumed and contradicts(trial, assumed):
         return False
     if not same(add_sampled(trial.plan.desc, assumed) if assumed else trial.plan.desc, asked.desc):
         return False
@@ -383,7 +387,7 @@ def _wanted_by_search(
     assumed: Mapping[int, dict[str, Any]],
 ) -> set[int]:
     """The numbers of the trials that still belong to the search after an update."""
-    points = {trial: trial.sampled | assumed.get(trial.number, {}) for trial in trials}
+    points = {trial: trial.sampled | assumed[trial.number] for trial in trials}
 
     def fits(trial: TrialState) -> bool:
         index, hps = trial.plan.index, points[trial]
@@ -391,7 +395,7 @@ def _wanted_by_search(
             index is not None
             and plan.space.misfit(hps) is None
             and not plan.space.forbids(hps)
-            and _matches(trial, search_trial(plan, -1, index, hps), assumed.get(trial.number))
+            and _matches(trial, search_trial(plan, -1, index, hps), assumed[trial.number])
             and trial.pruned_by in (None, pruning_rule(plan))
         )
 

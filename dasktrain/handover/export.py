@@ -21,6 +21,7 @@ from dasktrain.handover.readme import Exported, readme
 from dasktrain.master.assignments import changed_weights
 from dasktrain.master.stored_code import StoredCode
 from dasktrain.project.code import OBJECTS
+from dasktrain.project.markers import EXPORT
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.members import members_of
 from dasktrain.protocol.runner_messages import FindHeldOut, RunnerSetup
@@ -31,11 +32,12 @@ from dasktrain.results.run import describe
 from dasktrain.spec.checks.credentials import credentials_in, is_credential_file
 from dasktrain.spec.load.yaml_file import to_yaml
 from dasktrain.spec.schema.data import ImagesData, builtin_data
+from dasktrain.spec.schema.trainer_defaults import type_of
 from dasktrain.store.layout import RunFolder, refuse_as_output
 from dasktrain.store.models import recorded_hashes
 from dasktrain.store.reading import RunReader, step_named, trial_named
 from dasktrain.views.records import Describer, to_json
-from dasktrain.views.repeats import leading
+from dasktrain.views.repeats import branch_of, leading
 from dasktrain.worker.runners import RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
 
@@ -57,9 +59,13 @@ def export(path: Path, target: Path, step: str | None, number: int | None) -> li
             notes = _Writer(describer, step, trial, scratch, partial).write()
     except OSError as error:
         raise InputError(f"{error.filename or target}: {error.strerror}") from None
+    branch = branch_of(describer.run, step, trial)
+    name = " ".join(
+        filter(None, (step, trial.label, trial.plan.unit, branch and f"(from {branch})"))
+    )
     return [
         *notes,
-        f"Exported {step} #{trial.number} to {target}; its README.md says how to load it",
+        f"Exported {name} to {target}; its README.md says how to load it",
     ]
 
 
@@ -120,6 +126,7 @@ class _Writer:
         self._notes: list[str] = []
 
     def write(self) -> list[str]:
+        (self._folder / EXPORT).touch()
         model = self._write_model()
         self._write_code()
         record = self._describer.recorder(self._step)(self._trial) | {"weights_file": model.name}
@@ -131,6 +138,8 @@ class _Writer:
         settings = self._write_loader(model) if self._holder.work.rebuilds_model else None
         trial, is_pickled = self._trial, any((self._stored.code.snapshot / OBJECTS).glob("*"))
         exported = Exported(self._describer, self._step, trial, model.name, settings, is_pickled)
+        for name in self._importing_dasktrain() if settings else ():
+            self._notes.append(f"{name} imports dasktrain; its reader has to remove that line")
         self._write_text("README.md", readme(exported))
         return self._notes
 
@@ -172,6 +181,14 @@ class _Writer:
             self._notes.append(f"{name} seems to hold a credential, which the export has as stars")
         (self._folder / name).write_bytes(content)
 
+    def _importing_dasktrain(self) -> Iterator[str]:
+        """The modules of the model and the data that import dasktrain at their top level."""
+        desc = self._trial.plan.desc
+        for module in {type_of(desc[key]).partition(":")[0] for key in ("model", "data")}:
+            file = self._folder / "code" / f"{module.replace('.', '/')}.py"
+            if file.is_file() and re.search(rb"(?m)^(import|from) dasktrain\b", file.read_bytes()):
+                yield str(file.relative_to(self._folder))
+
     def _requirements(self) -> Iterator[str]:
         """The libraries that the user's code imports, without a local suffix such as `+cu128`."""
         seen = [e for t in (self._holder, self._trial) for p in t.trainings for e in p.environments]
@@ -179,7 +196,8 @@ class _Writer:
         names = {name for each in seen for name in each.direct} - {"dasktrain"}
         if self._holder.work.rebuilds_model:
             data = builtin_data(self._trial.plan.desc["data"])
-            names |= {"torch", "numpy", *(["pillow"] if isinstance(data, ImagesData) else [])}
+            names |= {"torch", "numpy", *(["pandas"] if data else [])}
+            names |= {"pillow"} if isinstance(data, ImagesData) else set()
         for name in sorted(names):
             yield f"{name}=={re.sub(r'[+].*', '', versions[name])}" if name in versions else name
 

@@ -75,15 +75,16 @@ def _scores(exported: Exported) -> Iterator[str]:
         plan = run.inputs.plans[step]
         yield f"In {_code(step)}" + (f", as a mean over {trial.subtrials}:" if trial.parts else ":")
         yield _block("text", *(f"{name}: {value!r}" for name, value in trial.performance.items()))
-        if plan.step.type == "search" and (rivals := len(run.steps[step].trials)) > 1:
+        if plan.step.type == "search" and (rivals := exported.describer.scored_trials(step)) > 1:
             yield f"That was the pick of {rivals:,} trials, so it is optimistic."
         for setting in leading(run, step):
             if trial in setting.trials and len(setting.trials) > 1 and plan.objectives:
-                yield f"Over its seeds, this setting has {_code(setting.text(plan.objectives))}."
+                means = setting.text(setting.headline(plan.objectives))
+                yield f"Over its seeds, this setting has {_code(means)}."
 
 
 def _trainers(exported: Exported, settings: dict[str, Any]) -> Iterator[str]:
-    data, arguments, held_out = settings["data"], settings["data_arguments"], settings["held_out"]
+    data, held_out = settings["data"], settings["held_out"]
     split = "test" if "test" in held_out and len(exported.lineage) > 1 else "val"
     lines = ["import torch", "import load", "", "model = load.load_model()"]
     if settings["missing"] is None:
@@ -93,12 +94,11 @@ def _trainers(exported: Exported, settings: dict[str, Any]) -> Iterator[str]:
         if held_out:
             yield 'The `val` scores are on the rows `load.HELD_OUT["val"]` of `splits["train"]`.'
     else:
-        yield _block(
-            "python", *lines, *_builtin_example(data, arguments, held_out.get(split), split)
-        )
+        yield _block("python", *lines, *_builtin_example(settings, split))
         yield (
-            "`load.CLASSES` names the outputs of a classifier, and `load.HELD_OUT` has the rows of "
-            "each split that was drawn from the data."
+            "The data is not included, so run that beside it, with this folder on `PYTHONPATH`. "
+            "A classifier gives logits, which `load.CLASSES` names. `load.HELD_OUT` has the rows "
+            "of each split that was drawn from the data."
             + (" Numbers must be plain, as in `1234.5`." if data == "csv" else "")
         )
     if len(settings["members"]) > 1:
@@ -114,9 +114,9 @@ def _trainers(exported: Exported, settings: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _builtin_example(
-    data: str, arguments: dict[str, Any], held_out: list[Any] | None, split: str
-) -> Iterator[str]:
+def _builtin_example(settings: dict[str, Any], split: str) -> Iterator[str]:
+    data, arguments = settings["data"], settings["data_arguments"]
+    held_out = settings["held_out"].get(split)
     path, chosen = arguments["path"], f"load.HELD_OUT[{split!r}]"
     if not held_out:
         examples = {"csv": "[{'column': 1.5}]", "text": "['a text']", "images": "['image.png']"}
@@ -126,12 +126,26 @@ def _builtin_example(
         file = f"Path({path!r}, name)" + (".read_text()" if data == "text" else "")
         yield f"rows = [{file} for name in {chosen}]"
     else:
-        yield "import csv"
-        yield f"table = list(csv.DictReader(open({path!r})))  # or read it with pandas"
+        yield "import pandas"
+        yield f"table = pandas.{_reading(settings)}.to_dict('records')"
         column = {"csv": None, "text": arguments.get("text"), "images": "file"}[data]
         yield f"rows = [table[row]{f'[{column!r}]' if column else ''} for row in {chosen}]"
     yield "with torch.no_grad():"
     yield "    outputs = model(load.prepare(rows))"
+
+
+def _reading(settings: dict[str, Any]) -> str:
+    """The call of pandas that reads the data's table, with a text file's cells left as text."""
+    arguments = settings["data_arguments"]
+    if ".parquet" in (path := arguments["path"]):
+        return f"read_parquet({path!r})"
+    options = {"sep": arguments["sep"], "engine": "python", "keep_default_na": False}
+    options["encoding"] = arguments["encoding"] or "utf-8-sig"
+    if isinstance(arguments["header"], list):
+        options["names"] = arguments["header"]
+    elif numbered := settings["members"][0]["about"]["preprocessing"].get("header"):
+        options["names"] = numbered
+    return f"read_csv({path!r}, dtype=str, {', '.join(f'{k}={v!r}' for k, v in options.items())})"
 
 
 def _others(exported: Exported) -> Iterator[str]:

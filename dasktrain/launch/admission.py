@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import json
 import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.core import planning
-from dasktrain.core.state.events import InputsSeen, PipelineStored
+from dasktrain.core.state.events import InputsSeen, PipelineStored, StepOpened
 from dasktrain.core.state.run_state import Inputs, RunState, best_of
+from dasktrain.core.state.step_state import StepState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.launch.preparing import named_paths
@@ -28,7 +30,7 @@ from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.overrides import carried_over, checked_plans, what_was_set
 from dasktrain.spec.load.resolving import resolve_pipeline
-from dasktrain.spec.plain import digest
+from dasktrain.spec.plain import MISSING, digest, look_up
 from dasktrain.spec.planning.changes import changes
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.settings import suggest
@@ -225,6 +227,7 @@ def admit(
     ):
         raise InputError(_refusal(folder, old, new, settings, drift))
     _refuse_mixed_scores(run, new, flags, settings)
+    _refuse_a_false_was(run, new, flags)
     if settings or content or redoes or flags.retry_failed or old.stored.reopens:
         update = dataclasses.replace(
             plain,
@@ -238,6 +241,22 @@ def admit(
         for part in ("pipeline", "project", "snapshot", "files", "folders", "written", "settled")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
+
+
+def _refuse_a_false_was(run: RunState, new: Inputs, flags: UpdateFlags) -> None:
+    redone = _with_dependents(flags.redo, new.plans)
+    for name, plan in new.plans.items():
+        has_was = any(domain.has_was for domain in plan.step.space.values())
+        is_checked = has_was and name in run.steps and name not in redone
+        for trial in run.steps[name].trials.values() if is_checked else ():
+            for key, was in planning.assumed_hps(plan, trial).items():
+                if planning.contradicts(trial, {key: was}):
+                    had = look_up(trial.work.with_defaults(), key)
+                    value = "another value" if had is MISSING else json.dumps(had)
+                    raise InputError(
+                        f"steps.{name}.space.{key}.was: {name} {trial.label} had {value}, not "
+                        f"{json.dumps(was)}; correct it, or remove it to set such trials aside"
+                    )
 
 
 def _refuse_mixed_scores(
@@ -388,14 +407,17 @@ def describe_update(run: RunState) -> Iterator[str]:
             if is_search and plan.sampler.type != "grid":
                 line += " (to try new points, raise trials)"
         yield line
-        yield from _about_new_keys(plan, [step.trials[n] for n in gone & step.trials.keys()])
+        yield from _about_new_keys(plan, step, opened)
 
 
-def _about_new_keys(plan: StepPlan, leaving: list[TrialState]) -> Iterator[str]:
-    """Say how to keep the trials that are set aside for lack of a key that is new to the space."""
+def _about_new_keys(plan: StepPlan, step: StepState, opened: StepOpened) -> Iterator[str]:
+    """Say what `was` assumes of a search's trials, or that it could keep them."""
+    leaving = [step.trials[number] for number in opened.set_aside if number in step.trials]
     for key, domain in plan.step.space.items():
-        lacking = [t for t in leaving if key not in t.sampled and domain.applies(t.sampled)]
-        if lacking and not domain.has_was:
+        if assumed := sum(key in hps for hps in opened.assumed.values()):
+            value = json.dumps(domain.was)
+            yield f"    takes {key} to have been {value} in {count(assumed, 'earlier trial')}"
+        elif not domain.has_was and any(
+            key not in trial.sampled and domain.applies(trial.sampled) for trial in leaving
+        ):
             yield f"    to keep the trials from before {key}, give its domain their value as `was`"
-        elif others := [t for t in lacking if planning.contradicts(t, {key: domain.was})]:
-            yield f"    {count(len(others), 'trial')} had another value of {key} than its `was`"

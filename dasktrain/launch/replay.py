@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from dasktrain.core.state import events
@@ -63,6 +65,8 @@ class Replay:
             self.folder, self.run, self.trial, self.scratch.new_path("project")
         )
         self._then = self._stored.run
+        self.replayed: list[TrialState] = []
+        """The trial or its subtrials, with their new reports."""
         self.plan = self._then.inputs.plans[self.step]
         name = f"{self.step} {self.trial.label}"
         if self.plan.step.resources.nodes > 1:
@@ -76,6 +80,8 @@ class Replay:
         """Run the trial, or its subtrials in turn up to the first that fails."""
         environment = dict(os.environ) | ({debugger.VARIABLE: "1"} if self.pdb else {})
         with contextlib.ExitStack() as stack:
+            if os.isatty(0):
+                environment |= stack.enter_context(self._lending_the_terminal())
             gpu_ids = stack.enter_context(self._gpus(environment))
             runners = Runners(self.scratch, environment, stdin=None)
             stack.callback(runners.close)
@@ -98,6 +104,23 @@ class Replay:
                 if found[-1].status == "error":
                     break
             return found
+
+    @contextlib.contextmanager
+    def _lending_the_terminal(self) -> Iterator[dict[str, str]]:
+        """The variable with which a debugger takes the terminal, and Ctrl-C while it has that."""
+        pid_file, handler = self.scratch.new_path("debugger"), signal.getsignal(signal.SIGINT)
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            try:
+                os.kill(int(pid_file.read_text()), number)
+            except (OSError, ValueError):
+                (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+        signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield {debugger.PID_FILE: str(pid_file)}
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
     @contextlib.contextmanager
     def _gpus(self, environment: dict[str, str]) -> Iterator[tuple[str, ...]]:
@@ -153,7 +176,11 @@ class Replay:
         return dataclasses.replace(assignment, group_size=group_size, pause_at=None)
 
     async def _attempt(self, recorded: TrialState, runner: Runner) -> events.TrialEnded:
-        trial = TrialState(recorded.plan, recorded.composite, recorded.part)
+        desc = recorded.assumed_desc if self.current_code else recorded.plan.desc
+        trial = TrialState(
+            dataclasses.replace(recorded.plan, desc=desc), recorded.composite, recorded.part
+        )
+        self.replayed.append(trial)
         if self.from_checkpoint and recorded.can_resume:
             trial.checkpoint, trial.history = recorded.checkpoint, list(recorded.history)
         place = {"host": "", "slot": "", "snapshot": "", "fingerprint": ""}

@@ -4,6 +4,8 @@ REPORTS = ".reports"
 """The file name of a journal, which marks a run's or a step's folder."""
 VIRTUAL_ENVIRONMENT = "pyvenv.cfg"
 CONDA_ENVIRONMENT = "conda-meta"
-FOREIGN_FOLDER_MARKERS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
+EXPORT = ".dasktrain-export"
+"""Marks the folder that `dasktrain export` has written, which holds a copy of the code."""
+FOREIGN_FOLDER_MARKERS = (REPORTS, EXPORT, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
 LOGS_AND_SCRIPTS = (".log", ".out", ".err", ".py", ".sh")
 """Suffixes of files that users edit during a run, and that are therefore not tracked as data."""

@@ -119,6 +119,12 @@ class Comparison:
         summaries = [each.step(step) if step in each.run.inputs.plans else {} for each in self.runs]
         for name, key in (("status", "status"), ("trials", "num_models"), ("epochs", "num_epochs")):
             yield Row(name, [str(each.get(key, ABSENT)) for each in summaries])
+        trials = (
+            each.run.steps[step].trials if plan else {}
+            for each, plan in zip(self.runs, plans, strict=True)
+        )
+        if any(failed := [sum(t.status == "error" for t in each.values()) for each in trials]):
+            yield Row("failed", list(map(str, failed)))
         bests = self.best_of(step)
         # A step without objectives ranks nothing, so its first trial is no better than the others.
         are_ranked = (bool(plan and plan.objectives) for plan in plans)
@@ -158,7 +164,8 @@ class Comparison:
 def _name(run: Describer, setting: Setting) -> str:
     labels = list(map(run.label, setting.trials))
     unit = setting.trials[0].plan.unit if len(labels) > 1 else None
-    return " ".join(filter(None, (unit, *labels)))
+    branch = setting.branch and f"from {setting.branch}"
+    return " ".join(filter(None, (unit, branch, *labels)))
 
 
 def _title(run: Describer, best: Setting | None, is_ranked: bool) -> str:

@@ -116,6 +116,10 @@ class Describer:
         mark = self.run.outdated(trial)
         return f"#{trial.number} ({mark})" if mark else f"#{trial.number}"
 
+    def scored_trials(self, name: str) -> int:
+        """How many trials a step's best was picked from."""
+        return sum(bool(scores_of(trial)) for trial in self.run.steps[name].trials.values())
+
     def step_message(self, name: str) -> str | None:
         step = self.run.steps[name]
         if step.trials and not self.run.is_current(name):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from dasktrain.project.snapshot import Snapshot
 from dasktrain.spec.checks.credentials import credentials_in
 from tests.harness import Project, files_of
 
@@ -45,13 +46,13 @@ BUILTIN["folds"] = BUILTIN["table"] | {"folds": 2}
 
 
 def write_data(project):
-    chance, lines = random.Random(0), ["Size (cm),Colour,day,note,kind"]
+    chance, lines = random.Random(0), ["Size (cm);Colour;day;note;kind"]
     for row in range(60):
         size = "" if row % 9 == 0 else f"{chance.uniform(0, 9):.2f}"
         colour, kind = chance.choice(["Red", "red ", "dark  blue", "", "3.0"]), chance.choice("ab")
         note = " ".join(chance.choices(["Good,", "bad", "café", "so-so"], k=1 + row % 5))
         lines.append(
-            f'{size},{colour},2024-0{1 + row % 9}-1{row % 7},"{note}",{kind if row != 4 else ""}'
+            f'{size};{colour};2024-0{1 + row % 9}-1{row % 7};"{note}";{kind if row != 4 else ""}'
         )
         (folder := project.folder / "images" / kind).mkdir(parents=True, exist_ok=True)
         Image.frombytes("RGBA", (8, 6 + row % 2), chance.randbytes(224)).save(folder / f"{row}.png")
@@ -186,6 +187,8 @@ def test_by_default_it_is_the_last_model_and_a_script_scores_it(done):
 
 
 def test_a_folder_that_is_not_empty_and_a_changed_model_are_refused(done):
+    done.cli("export", done.out, done.folder / "inside")
+    assert not [name for name in Snapshot.take(done.folder, {}, None).sources if "inside" in name]
     before = files_of(done.folder)
     assert "is not an empty folder" in done.cli("export", done.out, done.folder, status=2)
     assert "is not an empty folder" in done.cli("export", done.out, done.file, status=2)
@@ -208,6 +211,19 @@ def test_a_folder_that_is_not_empty_and_a_changed_model_are_refused(done):
         ("db_password: hunter2hunter2\n", ["hunter2hunter2"]),
         ('login(api_key="abc-123-def")', ["abc-123-def"]),
         (f"login('{TOKEN}')", [TOKEN]),
+        (f'wandb.login(key="{"a1" * 20}")', ["a1" * 20]),
+        (
+            'os.getenv("WANDB_API_KEY", "abcd1234"); add("--api-key", default="efgh5678")',
+            ["abcd1234", "efgh5678"],
+        ),
+        (
+            "WANDB_API_KEY=abcd1234 python a.py --api-key efgh5678\r\npassword: S3cr3t!pass # ours",
+            ["abcd1234", "efgh5678", "S3cr3t!pass"],
+        ),
+        (
+            'f(["password", "username"], "postgresql://%s:%s@%s/db", blank_token="BLANK_TOKEN_0")\ntoken = word2vec',
+            [],
+        ),
         (
             'api_key = os.environ["KEY"]\npad_token = "<pad>"\npassword = password\nsecret = load_secret2\n',
             [],

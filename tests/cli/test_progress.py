@@ -83,7 +83,7 @@ def test_the_best_is_a_finished_trial_with_a_finite_score():
     for number, outcome in enumerate([[0.5], [float("inf")], [0.9, "pruned"], [0.7], [1, "error"]]):
         story.trial(number, *outcome)
     reading = ProgressMeter("step").read(story.run, 50)
-    assert (reading.best.number, reading.ended, reading.failed) == (3, 5, 1)
+    assert (reading.best.trials[0].number, reading.ended, reading.failed) == (3, 5, 1)
     assert (reading.fraction, reading.seconds_left) == (0.5, 50)
 
 
@@ -121,7 +121,7 @@ def test_each_of_10_000_trials_is_judged_once(monkeypatch):
         story.trial(number, number % 777)
         if number % 100 == 99:
             reading = meter.read(story.run, 0)
-    assert (len(judged), reading.best.number) == (10_000, 776)
+    assert (len(judged), reading.best.trials[0].number) == (10_000, 776)
 
 
 def test_steps_side_by_side_each_get_lines_and_one_without_a_slot_says_so(capsys):

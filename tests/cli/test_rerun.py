@@ -128,19 +128,25 @@ def test_pdb_stops_at_the_exception_in_a_terminal(done, step):
     terminal = Terminal(done, "rerun", done.out, step, 0, "--pdb", BREAK="1")
     assert '-> assert "BREAK" not in os.environ  # as stored' in terminal.until("(Pdb) ")
     assert f"{step}'s local" in terminal.type("p clue\n")
+    assert "KeyboardInterrupt" in terminal.type("typo\x03", until="--\r\n(Pdb) ")
+    assert f"{step}'s local" in terminal.type("\x1b[A\n", until='local"\r\n(Pdb) ')
     terminal.type("q\n", until=f"{step} #0 failed")
     assert terminal.process.wait(PATIENCE) == 1
     done.assert_no_process_is_left()
 
 
 def test_a_breakpoint_stops_and_ctrl_c_leaves_no_process(project):
-    project.write("work.py", "def train(trial):\n    clue = 6 * 7\n    breakpoint()\n")
+    project.write(
+        "work.py",
+        "def train(trial):\n    clue = 6 * 7\n    breakpoint()\n    print('on')\n    input()\n",
+    )
     project.pipeline({"name": "fit", "type": "train", "function": "work:train"})
     assert "To debug" in project.run(status=1)
     shutil.rmtree(project.folder)
     terminal = Terminal(project, "rerun", project.out, "fit", 0)
     terminal.until("(Pdb) ")
     assert "42" in terminal.type("p clue\n")
+    terminal.type("c\n", until="on\r\n")
     terminal.type("\x03", until="^C")
     assert terminal.process.wait(PATIENCE) == 130
     project.assert_no_process_is_left()

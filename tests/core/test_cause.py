@@ -10,7 +10,7 @@ FRAMES = 'Traceback (most recent call last):\n  File "work.py", line 2, in train
     ("message", "line"),
     [
         (f"{FRAMES}ValueError: four", "ValueError: four"),
-        (f"{FRAMES}AssertionError\nA note: on it", "AssertionError"),
+        (f"{FRAMES}AssertionError\nA note: on it", "AssertionError at work.py:2"),
         (f"{FRAMES}torch.Error: CUDA: bad access\nHint: debug", "torch.Error: CUDA: bad access"),
         (f"{FRAMES}Error: in Net:\n\tno key a\n\tno key b", "Error: in Net: no key a"),
         (f"{FRAMES}Error: \nbegins late\nends", "Error: begins late"),

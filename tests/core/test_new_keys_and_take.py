@@ -34,6 +34,7 @@ def test_was_keeps_the_trials_and_their_children_and_a_grid_fills_in_the_rest(pa
         simulation, grid({"params.y": {"choice": [5, 6], "was": 5}}), TRAIN
     )
     assert "search: keeps 3 trials, sets aside 0, runs 3 trials" in plan
+    assert "takes params.y to have been 5 in 3 earlier trials" in plan
     assert started == [3, 4, 5]
     assert hps_of(run) == [(0, 5), (1, 5), (2, 5), (0, 6), (1, 6), (2, 6)]
     assert all(run.steps["search"].trials[n].plan.desc == before[n].plan.desc for n in before)
@@ -60,27 +61,45 @@ def test_was_applies_only_where_its_condition_holds():
     assert (hps_of(run), started) == ([(0,), (1, 5), (2,), (1, 6)], [3])
 
 
-@pytest.mark.parametrize(
-    ("domain", "hint"),
-    [
-        ({}, "give its domain their value as `was`"),
-        ({"was": 6}, "3 trials had another value of params.y"),
-    ],
-)
-def test_without_a_true_was_the_trials_are_set_aside_and_the_plan_says_why(domain, hint):
+def test_without_was_the_trials_are_set_aside_and_a_false_one_is_refused():
     simulation = Simulation(pipeline(grid(params={"y": 5})))
     simulation.run()
-    run, started, plan = updated(simulation, grid({"params.y": {"choice": [5, 6], **domain}}))
-    assert hint in plan
+    with pytest.raises(InputError, match=r"params\.y\.was: search #0 had 5, not 6"):
+        updated(simulation, grid({"params.y": {"choice": [5, 6], "was": 6}}))
+    run, started, plan = updated(simulation, grid({"params.y": {"choice": [5, 6]}}))
+    assert "give its domain their value as `was`" in plan
     assert (list(run.steps["search"].set_aside), len(started)) == ([0, 1, 2], 6)
+
+
+@pytest.mark.parametrize("folds", [{}, {"folds": 2}])
+def test_whatever_runs_after_the_update_gets_the_assumed_value(folds):
+    seen = []
+
+    def metrics(desc, epoch):
+        seen.append(desc["params"])
+        return {"loss": desc["params"]["x"] + desc["params"].get("y", 5)}
+
+    simulation = Simulation(pipeline(grid(**folds), TRAIN), metrics)
+    simulation.run()
+    seen.clear()
+    wider = grid({"params.y": {"choice": [5, 60], "was": 5}}, keep=2, **folds)
+    simulation.update(pipeline(wider, TRAIN), "edited", update=True, keep_results=True)
+    run = simulation.run()
+    assert {"x": 1, "y": 5} in seen and all("y" in params for params in seen)
+    for step in run.steps.values():  # the first of each has not run again
+        assert [step.trials[n].plan.desc["params"] for n in (0, 1)] == [{"x": 0}, {"x": 1, "y": 5}]
+        assert step.trials[0].plan.hps == {"params.x": 0, "params.y": 5} and not step.set_aside
+    since = len(simulation.log)
+    simulation.update(pipeline(wider, TRAIN | {"keep": 1}), "edited", update=True).run()
+    assert simulation.started("search", since) == simulation.started("train", since) == []
 
 
 @pytest.mark.parametrize(
     ("key", "was", "is_false"),
-    [("trainer.accumulate", 1, False), ("trainer.accumulate", 2, True), ("trainer.clip_norm", 1.0, True), ("trainer.optimizer.weight_decay", 0.0, False), ("model.width", 8, False), ("model", "net:Other", True)],
+    [("trainer.accumulate", 1, False), ("trainer.accumulate", 2, True), ("trainer.clip_norm", 1.0, True), ("trainer.optimizer.weight_decay", 0.0, False), ("model.width", 128, False), ("model.width", 8, True), ("data.size", 8, False), ("model", "net:Other", True)],
 )  # fmt: skip
 def test_the_trainers_defaults_can_show_a_was_to_be_false(key, was, is_false):
-    step = search(model="net:Net", data="net:data", space={"trainer.epochs": {"int": [1, 3]}})
+    step = search(model="mlp", data="net:data", space={"trainer.epochs": {"int": [1, 3]}})
     plan = inputs_of({"name": "p", "steps": [step]}).plans["search"]
     trial = planning.TrialState(planning.search_trial(plan, 0, 0, {"trainer.epochs": 1}))
     assert planning.contradicts(trial, {key: was}) == is_false

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from dasktrain.core.state import events
 from tests.results.browsing import NARROW, column, open_trial, ticks, traces
 from tests.story import SEARCH, Story
+from tests.views.test_repeats import merged
 
 SPACE = {
     "params.lr": {"loguniform": [1e-4, 1e-1]},
@@ -46,6 +47,7 @@ def test_a_filter_drives_the_table_and_the_plots(tmp_path, show):
         "opt in adam, 'a, b and c' and trial < 4": [0, 2, 3],
         "host = gpu1 and sgd": [1, 7],
         "status = failed": [],
+        "loss in (1, 2) and status != error": [1, 2],
         "lr < 1e-2 and opt = sgd": [1, 4],
     }.items():
         page.get_by_label("Filter").fill(text)
@@ -184,3 +186,9 @@ def test_slots_that_follow_one_another_share_a_row(tmp_path, show):
     bars = traces(show(story.write_report()).locator(".timeline"))
     rows = {name: sorted(bars[name]) for name in ("finished", "lost", "stopped")}
     assert rows == {"finished": [(1, 0), (2, 1)], "lost": [(1, 0)], "stopped": [(1, 1), (1, 2)]}
+
+
+def test_settings_are_named_and_ranked_as_in_the_summary(tmp_path, show):
+    table = show(merged(tmp_path).write_report()).locator("#best .settings")
+    assert column(table, "from") == ["baseline", "risky"]
+    assert column(table, "n") == ["3", "2, 1 diverged earlier"]

@@ -34,7 +34,7 @@ def test_in_the_summary_and_in_a_comparison(mixed):
     assert tally.endswith("2 finished (1 by older code)")
     assert old.startswith("  #0 (older code)  loss=")
     assert new.startswith("  #1  loss=")
-    rows = (row for section in Comparison(["a"], [mixed]).sections() for row in section.rows)
+    rows = (row for section in Comparison([mixed]).sections() for row in section.rows)
     assert next(row.cells for row in rows if row.name == "best") == ["#0 (older code)"]
 
 
@@ -47,6 +47,6 @@ def test_in_the_files_the_frames_and_the_report(mixed):
     assert run["search"].best.outdated == "older code"
     for frame in (run.dataframe(), run.history()):
         assert set(frame.dropna(subset="outdated").worker_id) == {0}
-    report = contents(mixed)
+    report = contents(mixed)["steps"][0]["trials"]
     place = report["fields"].index("outdated")
-    assert [trial[place] for trial in report["steps"][0]["trials"]] == ["older code", None]
+    assert [trial[place] for trial in report["rows"]] == ["older code", None]

@@ -98,3 +98,25 @@ def test_a_bare_assert_has_its_place_as_its_cause():
         cause('Traceback:\n  File "/a/b/net.py", line 7, in f\n    assert x\nAssertionError')
         == "AssertionError at net.py:7"
     )
+
+
+def merged(root):
+    """Two steps of three seeds that a third scores. One seed of the better step has diverged."""
+    steps = [STUDY | {"name": name, "from": None} for name in ("risky", "baseline")]
+    story = Story(root, *steps, {"name": "test", "type": "evaluate", "from": ["risky", "baseline"]})
+    for name, losses in (
+        ("risky", [1, 1, math.nan]),
+        ("baseline", [2, 3, 4]),
+        ("test", [1, 1, 2, 3, 4]),
+    ):
+        for trial, loss in zip(story.open(name), losses, strict=True):
+            story.end(story.start(trial), loss=loss)
+        story.close()
+    return story
+
+
+def test_a_seed_that_has_diverged_counts_against_its_setting_in_later_steps(tmp_path):
+    assert list(summary(merged(tmp_path).describer()))[-3:-1] == [
+        "  #2 #3 #4 from baseline  loss=3 ± 1  (n=3)",
+        "  #0 #1 from risky  loss=1 ± 0  (n=2, 1 diverged earlier)",
+    ]

@@ -12,6 +12,7 @@ from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after
 from dasktrain.core.state.events import Metrics, Status
 from dasktrain.spec.plain import value_key
+from dasktrain.spec.planning.layers import add_sampled
 from dasktrain.spec.planning.subtrials import Subtrials
 from dasktrain.spec.work import Work, work_of
 
@@ -159,6 +160,23 @@ class TrialState:
             each.version += 1
             each.plan = replace(each.plan, hps=self.sampled | hps)
             each.point = value_key(each.plan.hps)
+
+    @property
+    def assumed_desc(self) -> dict[str, Any]:
+        """The desc with the assumed hps, which code that was edited since may need."""
+        assumed = {key: x for key, x in self.plan.hps.items() if key not in self.sampled}
+        return add_sampled(self.plan.desc, assumed) if assumed else self.plan.desc
+
+    @property
+    def next_desc(self) -> dict[str, Any]:
+        """The next attempt's desc. A trial that has progress goes on as it began."""
+        return self.plan.desc if self.checkpoint or self.curve else self.assumed_desc
+
+    def _take_next_desc(self) -> None:
+        if self.next_desc is not self.plan.desc:
+            for each in filter(None, (self, self.composite)):
+                each.plan = replace(each.plan, desc=each.assumed_desc)
+                each.work = work_of(each.plan.desc)
 
     @property
     def number(self) -> int:
@@ -367,6 +385,7 @@ class TrialState:
             self.curve = self.curve if self.retraining else {}
 
     def _start(self, event: events.AttemptStarted) -> None:
+        self._take_next_desc()
         self.status, self.message = "running", None
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
         self.attempts.append(
@@ -416,6 +435,7 @@ class TrialState:
             self._restore_result(earlier)
 
     def _adopt_reused(self, event: events.TrialReused) -> None:
+        self._take_next_desc()
         self.message, self.reused_from, self.trained = None, event.run, event.trained
         self.history, self.curve = list(event.history), dict(event.curve)
         self.weights_fate = WeightsFate.DROPPED if event.weights_dropped else WeightsFate.INTACT

@@ -197,6 +197,7 @@ class StepDecisions:
         fingerprint = self.fingerprint(trial)
         if trial.fingerprint not in (None, fingerprint) and (trial.checkpoint or trial.curve):
             self.restart(trial, "its code or data changed")
+            fingerprint = self.fingerprint(trial)  # from the start, it gets any assumed hps
         if self.state.pausing_has_ended and trial.is_at_last_pause and trial.checkpoint:
             self.restart(trial, "its code does not resume faithfully")
         if self.state.pausing_has_ended and self.judges_reports and trial.until:

@@ -15,29 +15,9 @@ from dasktrain.views.records import Describer, names_in, scores_of
 from dasktrain.views.repeats import has_repeats, setting_of
 
 _FIELDS = (
-    *(
-        "number",
-        "status",
-        "scores",
-        "hps",
-        "epoch",
-        "scoredAt",
-        "rung",
-        "unit",
-        "repeat",
-        "setting",
-    ),
-    *(
-        "parent",
-        "model",
-        "candidates",
-        "parts",
-        "message",
-        "curves",
-        "outdated",
-        "weights",
-        "attempts",
-    ),
+    *("number", "status", "scores", "hps", "epoch", "scoredAt", "rung", "seed", "unit", "repeat"),
+    *("setting", "parent", "model", "candidates", "parts", "message", "curves", "outdated"),
+    *("weights", "attempts"),
 )
 
 
@@ -78,6 +58,7 @@ def batch(
             epoch,
             scored_at,
             (trial.reached, plain_score(trial.curve[trial.reached])) if is_judged else None,
+            planned.desc["seed"],
             planned.unit,
             planned.repeat,
             setting_of(run, name, trial) if is_repeated else None,

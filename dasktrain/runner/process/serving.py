@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from dasktrain import heartbeat
 from dasktrain.isolation.links import LinkSandbox
 from dasktrain.isolation.overlay import OverlaySandbox
-from dasktrain.isolation.patches import loopback
+from dasktrain.isolation.patches import debugger, loopback
 from dasktrain.isolation.patches.guard import Guard
 from dasktrain.isolation.patches.patching import wrap
 from dasktrain.isolation.read_watch import ReadWatch
@@ -87,6 +87,7 @@ def _set_up(setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> T
     guard.install()
     guard.pass_on()
     loopback.install()
+    debugger.lend_terminal()
     watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes) if inotify else None
     return TrialProcesses(dataclasses.replace(setup, code=code), channel, sandbox, watch)
 

@@ -19,6 +19,7 @@ def install() -> None:
         _set_up_output(os.environ[OTHER_RANKS])
     arguments.install()
     launchers.install()
+    debugger.lend_terminal()
     if debugger.is_wanted() and launchers.is_rank_0_by_environment():
         debugger.install()
     if SETTINGS in os.environ:

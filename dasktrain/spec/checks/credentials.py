@@ -45,11 +45,14 @@ _ASSIGNMENT = re.compile(
     r"""|--([\w.-]{1,100}+) +["']?([^\s"'-][^\s"']{0,200}))"""
 )
 _REST_OF_A_WORD = re.compile(r"[^\s\"'`]*")
-_QUOTED_ASSIGNMENT = re.compile(
-    r"""(?<![\w-])([\w-]{1,100}+)["']?\]?(?:: *str)? *[=:] *"""
-    r"""(?:(["'])([^\s"']{1,500})\2|([\w:+/=-]{1,500}) *$)""",
-    re.MULTILINE,
+_NAME_AND_VALUE = re.compile(
+    r"""(?<![\w-])(?=-{0,2}(?P<name>\w[\w-]{0,100}+)["']?\]?(?:: *str)?"""
+    r"""(?: *(?P<sign>[=:]) *|, *(?:(?:type=\w+, *)?default=)?| +)"""
+    r"""(?P<quote>["']?)(?P<value>[^\s"']{1,500}+)(?P=quote))"""
 )
+"""Matches `name = "value"`, `NAME=value`, `--name value`, and `"NAME", "value"` as in `getenv`."""
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*\d)(?=.*[a-z])[^(){}\[\]]{8,}")
+_LONG_KEY = re.compile(r"[0-9a-f]{32,}")
 _ONLY_CREDENTIALS = re.compile(
     r"(.*/)?(\.env(\..*)?|[._]netrc|\.pgpass|\.git-credentials|rclone\.conf|[^/]*\.(pem|p12|pfx)"
     r"|id_(rsa|dsa|ecdsa|ed25519)|(kaggle|auth|token)\.json|(secrets|credentials)\.(json|ya?ml|toml))",
@@ -148,16 +151,20 @@ def credentials_in(text: str, *, is_python: bool) -> Iterator[tuple[int, int]]:
     """Where code or a configuration file spells out a credential, by its format or its name."""
     for found in _KNOWN_FORMATS.finditer(text):
         if "PRIVATE KEY" in found[0]:
-            end = text.find("-----END", found.end())
-            yield found.end(), end if end > 0 else len(text)
-        else:
+            yield found.end(), max(found.end(), text.find("-----END", found.end()))
+        elif not re.search("%s|[{]", found[0]):  # a template for a URL
             rest = _REST_OF_A_WORD.match(text, found.end())
             yield found.start(), rest.end() if rest else found.end()
-    for found in _QUOTED_ASSIGNMENT.finditer(text):
-        value = 3 if found[3] else 4
-        is_literal = found[3] or (not is_python and _UNLIKE_A_WORD.fullmatch(found[4]))
-        if is_literal and is_credential(found[1], found[value]):
-            yield found.span(value)
+    for found in _NAME_AND_VALUE.finditer(text):
+        name, value = found["name"], found["value"]
+        is_literal = found["quote"] or not is_python
+        # A model's `first_token` is no credential, nor is the word after "password" in a sentence.
+        is_stated = found["quote"] and found["sign"] and _CREDENTIAL_NAME.fullmatch(name.lower())
+        is_likely = is_credential(name, value) and (
+            is_stated or _LETTERS_AND_DIGITS.fullmatch(value)
+        )
+        if is_literal and (is_likely or (name == "key" and _LONG_KEY.fullmatch(value))):
+            yield found.span("value")
 
 
 def holds_only_credentials(name: str) -> bool:

@@ -115,7 +115,15 @@ class TrainerWork(Work):
         return data_paths(self.desc["data"])
 
     def with_defaults(self) -> Mapping[str, Any]:
-        return {**self.desc, "trainer": self.settings.model_dump(mode="json")}
+        from dasktrain.spec.schema.data import builtin_data, builtin_model
+        from dasktrain.spec.schema.trainer_defaults import type_of
+
+        builtin = {
+            key: {"type": type_of(self.desc[key]), **settings.model_dump(mode="json")}
+            for key, find in (("model", builtin_model), ("data", builtin_data))
+            if key in self.desc and (settings := find(self.desc[key]))
+        }
+        return {**self.desc, **builtin, "trainer": self.settings.model_dump(mode="json")}
 
     def hashed(self) -> Mapping[str, Any]:
         if "trainer" not in self.desc:

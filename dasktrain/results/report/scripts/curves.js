@@ -81,7 +81,7 @@ function curveNotes(step, trials, shown) {
   const which = shown.length
     ? `The best ${shown.length} of ${reporting} trials`
     : "This trial's curves are left out";
-  const rest = run.live ? "Tick any other to see it." : "`dasktrain serve` shows any other.";
+  const rest = run.live ? "Tick any other to see it." : "dasktrain serve shows any other.";
   return [
     shown.length < reporting && `${which}, as the report holds only a step's best curves. ${rest}`,
     shown.some((trial) => [...trial.curves.values()].some(isThinned)) &&

@@ -60,7 +60,9 @@ function openTrial() {
 
 function trialDetails(trial) {
   const folder = `workers/${trial.step.name}/${trial.number}${trial.parts.length ? "/*" : ""}`;
-  const retried = trial.attempts.filter((bar) => bar.outcome === "retried" && bar.message);
+  const retried = trial.attempts.filter(
+    (bar) => bar.outcome === "retried" && bar.message && bar.message.text !== trial.message?.text,
+  );
   const attempts = attemptFacts(trial);
   const close = linkButton("Close", () => showTrial(null));
   return [
@@ -76,6 +78,8 @@ function trialDetails(trial) {
       ["children", trial.children.length ? trialLinks(trial.children) : null],
       ...(attempts.length > FEW_ATTEMPTS ? [] : attempts),
       ["weights", weightsOf(trial)],
+      ["seed", String(trial.seed)],
+      ["to debug", `dasktrain rerun RUN ${trial.step.name} ${trial.number} --pdb`],
       ["log", trial.attempts.length ? `${folder}/log.txt` : null],
     ]),
     trial.message && pre(trial.message.text),

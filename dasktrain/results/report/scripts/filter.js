@@ -14,7 +14,7 @@ class FilterProblem extends Error {}
 
 const isKeyword = (text) => /^(and|or|in)$/i.test(text);
 const asWord = (value) =>
-  /^[^\s<>=!,"']+$/.test(value) && !isKeyword(value) ? String(value) : JSON.stringify(value);
+  /^[^\s<>=!,"'()[\]]+$/.test(value) && !isKeyword(value) ? String(value) : JSON.stringify(value);
 
 function unquoted(text) {
   if (/^'[^']*'$/.test(text)) return text.slice(1, -1);
@@ -105,9 +105,11 @@ function clauseOf(step, tokens) {
     );
   }
   const { name, value } = fieldNamed(step, unquoted(sourceOf(tokens.slice(0, at))));
-  const texts = (sign === "in" ? splitAt(rest, ",") : [rest]).map((each) =>
-    unquoted(sourceOf(each)),
-  );
+  const texts = (sign === "in" ? splitAt(rest, ",") : [rest]).map((each) => {
+    const source =
+      sign === "in" ? sourceOf(each).replace(/^[([]\s*|\s*[)\]]$/g, "") : sourceOf(each);
+    return name === "status" ? statusWord(unquoted(source)) : unquoted(source);
+  });
   if (!ORDERS.has(sign)) {
     const isAmong = (trial) => texts.some((text) => equals(value(trial), text));
     return { source, name, test: (trial) => isAmong(trial) !== (sign === "!=") };

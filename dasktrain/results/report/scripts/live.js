@@ -46,7 +46,7 @@ function logText(...source) {
   const lines = log?.text.split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "");
   const text = !log
     ? "Reading…"
-    : (log.isCut ? "… `dasktrain logs` has the rest\n" : "") + lines.join("\n");
+    : (log.isCut ? "… dasktrain logs has the rest\n" : "") + lines.join("\n");
   const properties = {
     className: "log",
     onscroll() {

@@ -140,7 +140,11 @@ function parallelCard(step, filter) {
       ...linesOf(group),
       name,
       items: group.flatMap((trial) => Array(axes.length + 1).fill({ trial })),
-      line: { color, width: trials.length > 100 ? 1 : 1.6 },
+      line: {
+        color,
+        dash: hasFailed(group[0]) ? "dot" : "solid",
+        width: trials.length > 100 ? 1 : 1.6,
+      },
       opacity: trials.length > 100 ? 0.6 : 0.9,
     }));
     const shapes = axes.flatMap((each, x) => {

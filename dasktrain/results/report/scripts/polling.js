@@ -18,7 +18,7 @@ async function ask(body) {
     });
     return answer.ok ? [await answer.json(), null] : [null, await answer.text()];
   } catch {
-    return [null, "`dasktrain serve` does not answer. The page goes on when it is back."];
+    return [null, "dasktrain serve does not answer. The page goes on when it is back."];
   }
 }
 

@@ -40,7 +40,9 @@ function page() {
       : quiet("tick two or more to compare them");
   const shown = runs.length
     ? table(columns, runs, "runs")
-    : note("A run appears here when it starts.");
+    : note(
+        "A run in this folder or its runs/ appears here when it starts. For others, name their folder after dasktrain serve.",
+      );
   const title = element("h1", {}, "Runs", quiet(listed.folder));
   return [
     element("main", {}, title, card(count(runs.length, "run"), compare, shown)),

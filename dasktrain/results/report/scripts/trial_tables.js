@@ -13,7 +13,13 @@ function metricColumns(step) {
 
 const hpColumns = (step) =>
   step.hps.map(({ name }, i) => ({ name, value: (trial) => trial.hps[i] }));
-const trialColumn = { name: "trial", value: (trial) => trial.number, text: (trial) => `#${trial.number}`, show: trialLink, left: true };
+const trialColumn = {
+  name: "trial",
+  value: (trial) => trial.number,
+  text: (trial) => `#${trial.number}`,
+  show: trialLink,
+  left: true,
+};
 const outdatedColumn = { name: "made by", value: (trial) => trial.outdated };
 const unitColumn = { name: "unit", value: (trial) => trial.unit };
 const parentColumn = {

@@ -86,6 +86,10 @@ function arrange(step) {
       desc: null,
     });
   }
+  step.settings = grouped(
+    trials.filter((trial) => trial.setting),
+    (trial) => trial.setting,
+  );
   rank(step, trials);
 }
 
