@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from dasktrain.cli.summary import aligned
+from dasktrain.cli.summary import aligned, pairs
 from dasktrain.cli.terminal import silence, write_line
 from dasktrain.core.cause import cause
 from dasktrain.core.state.events import Metrics
@@ -54,15 +54,13 @@ def rerun(
         raise RunFailed(f"{step} #{number} failed: {cause(message) if pdb else message}")
     scores = [each.performance for each in endings]
     now = means_and_deviations(scores) if trial.parts else scores[0]
-    then = trial.performance
-    if trial.status != "finished" and trial.history:
+    then = trial.performance if trial.status == "finished" else {}
+    rows = [row for each in replay.replayed for row in each.history if row["epoch"] == trial.epoch]
+    if not (then or from_checkpoint) and len(rows) == len(trial.trainings):
         status = "failed" if trial.status == "error" else trial.status
-        write_line(f"The recorded trial is {status}, so this compares its epoch {trial.epoch}:")
-        rows = [[r for r in each.history if r["epoch"] == trial.epoch] for each in replay.replayed]
+        write_line(f"It ends with {pairs(now)}\nThe record is {status}, so at epoch {trial.epoch}:")
         then = trial.last_metrics
-        now = (
-            {k: x for k, x in means([r[0] for r in rows]).items() if k in then} if all(rows) else {}
-        )
+        now = {name: value for name, value in means(rows).items() if name in then}
     write_line("\n".join(_side_by_side(now, then, replay.plan.objectives)), is_result=True)
 
 
@@ -90,13 +88,13 @@ def _side_by_side(now: Metrics, then: Metrics, objectives: dict[str, str]) -> It
         for name in names_in([objectives, now, then])
     ]
     yield from aligned([["", "rerun", "recorded"], *rows])
-    pairs = [(now.get(name, math.inf), then[name]) for name in objectives or then if name in then]
+    both = [(now.get(name, math.inf), then[name]) for name in objectives or then if name in then]
     what = "The objectives" if objectives else "The scores"
-    if not pairs:
-        yield "The record has no scores to compare with."
-    elif all(a == b or (math.isnan(a) and math.isnan(b)) for a, b in pairs):
+    if not both:
+        yield "The record has no final scores to compare with."
+    elif all(a == b or (math.isnan(a) and math.isnan(b)) for a, b in both):
         yield f"{what} equal the record."
-    elif all(math.isclose(a, b, rel_tol=1e-6) for a, b in pairs):
+    elif all(math.isclose(a, b, rel_tol=1e-6) for a, b in both):
         yield f"{what} equal the record, but for rounding."
     else:
         yield f"{what} differ from the record."

@@ -100,7 +100,9 @@ def test_a_failed_trial_fails_again_or_goes_on_from_its_checkpoint(done):
     said = done.cli("rerun", done.out, "failing", 0, status=1)
     assert "epoch 1:" in said and "RuntimeError: late" in said
     said = done.cli("rerun", done.out, "failing", 0, "--from-checkpoint", env={"MENDED": "1"})
-    assert "epoch 2:" not in said and "epoch 3:" in said
+    assert "epoch 2:" not in said and "epoch 3:" in said and "equal" not in said
+    said = done.cli("rerun", done.out, "failing", 0, env={"MENDED": "1"})
+    assert "is failed, so at epoch 2" in said and "equal the record" in said
 
 
 class Terminal:

@@ -211,3 +211,21 @@ def test_a_pre_empted_trainer_frees_the_memory_and_ends_with_the_same_bits(gpu, 
     hit, calm = (gpu.open()[name].best for name in ("hit", "calm"))
     assert (hit.attempts, calm.attempts) == (2, 1)
     torch.testing.assert_close(*(torch.load(r.weights_path) for r in (hit, calm)), rtol=0, atol=0)
+
+
+def test_rerun_gives_the_score_on_the_gpu_and_export_a_model_for_the_cpu(gpu):
+    gpu.write("net.py", CODE)
+    trainer = {"epochs": 3, "deterministic": True}
+    gpu.pipeline(
+        {"name": "fit", "type": "train", "model": "net:net", "data": "net:data", "trainer": trainer}
+    )
+    gpu.run()
+    assert gpu.open()["fit"].best.devices == [GPU]
+    said = gpu.cli("rerun", gpu.out, "fit", 0)
+    assert "The objectives equal the record." in said and "CPU" not in said
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    assert "runs on the CPU here" in gpu.cli("rerun", gpu.out, "fit", 0, env=no_gpu)
+    gpu.cli("export", gpu.out, "model")
+    gpu.spawn(
+        [sys.executable, "-c", "import load; load.load_model()"], gpu.base / "model", no_gpu
+    ).ends()

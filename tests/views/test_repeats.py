@@ -116,7 +116,7 @@ def merged(root):
 
 
 def test_a_seed_that_has_diverged_counts_against_its_setting_in_later_steps(tmp_path):
-    assert list(summary(merged(tmp_path).describer()))[-3:-1] == [
+    assert list(summary(merged(tmp_path).describer()))[-4:-2] == [
         "  #2 #3 #4 from baseline  loss=3 ± 1  (n=3)",
         "  #0 #1 from risky  loss=1 ± 0  (n=2, 1 diverged earlier)",
     ]
