@@ -39,7 +39,10 @@ def _measured(trials: int, seconds: float) -> dict[str, float]:
                 return len(body := answer.read()), json.loads(body)
 
         began = time.monotonic()
-        whole_bytes, update = ask(None)
+        with urllib.request.urlopen(address) as answer:
+            page = answer.read()
+        (data,) = re.findall(rb'id="contents">(.*?)</script>', page)
+        whole_bytes, update = len(data), json.loads(data)
         opening = time.monotonic() - began
         process, sizes, waits = psutil.Process(server.pid), [], []
         began, cpu = time.monotonic(), sum(process.cpu_times()[:2])
@@ -58,7 +61,7 @@ def _measured(trials: int, seconds: float) -> dict[str, float]:
             peak = int(re.findall(r"VmHWM:\s*(\d+)", status.read())[0]) * 1024
         lock.release()
     return {
-        "opening the run, s": opening,
+        "starting, and giving the page, s": opening,
         "the whole run, kB": whole_bytes / 1e3,
         "an update, on average, kB": sum(sizes) / len(sizes) / 1e3,
         "the slowest update, s": max(waits),

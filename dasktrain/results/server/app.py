@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import errno
 import hmac
+import importlib
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -49,11 +51,21 @@ def serve(folder: Path, port: int | None, say: Callable[[str], object]) -> None:
         say(
             f"From another machine, first: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
         )
+        _import_the_estimator()
         while True:
             await asyncio.sleep(5)
             runs.forget_idle()
 
     asyncio.run(main())
+
+
+def _import_the_estimator() -> None:
+    """Import scikit-learn without its optional pandas, which would take a quarter of the memory."""
+    sys.modules["pandas"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("sklearn.ensemble")
+    finally:
+        del sys.modules["pandas"]
 
 
 def _listening(ports: range | list[int]) -> list[socket.socket]:

@@ -20,6 +20,7 @@ function page() {
       value: (run) => statusWord(run.status),
       show: (run) => statusMark(run.status),
     },
+    { name: "best", value: (run) => run.best },
     {
       name: "started",
       value: (run) => run.start || null,
@@ -29,7 +30,6 @@ function page() {
     },
     { name: "steps", value: (run) => run.steps },
     { name: "trials", value: (run) => (isReadable(run) ? run.trials : null) },
-    { name: "best", value: (run) => run.best },
   ];
   const runs = listed.runs.toSorted((a, b) => b.start - a.start);
   const readable = runs.filter(isReadable).map((run) => run.query);
