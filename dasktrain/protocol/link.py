@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
 import dask
@@ -45,6 +47,17 @@ class MasterError(Exception):
 
 class MasterGone(ConnectionError):
     """The external Dask scheduler is reachable, but the run's master has disconnected from it."""
+
+
+@contextlib.contextmanager
+def connecting() -> Iterator[None]:
+    """Raise an `OSError` for a connection that drops just before TLS begins. Tornado does not."""
+    try:
+        yield
+    except ValueError as error:
+        if "IOStream is not idle" not in str(error):
+            raise
+        raise ConnectionResetError("its connection closed") from None
 
 
 def use_own_settings() -> None:
@@ -115,7 +128,8 @@ class Link:
         if self._idle:
             comm = self._idle.pop()
         else:
-            comm = await connect(self.address, **self._arguments)
+            with connecting():
+                comm = await connect(self.address, **self._arguments)
             self._open.add(comm)
         try:
             await comm.write({"op": handler, "reply": True, **arguments})

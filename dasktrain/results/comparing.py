@@ -151,7 +151,7 @@ class Comparison:
         """In a step of repeats, the settings after each run's best."""
         plans = [each.run.inputs.plans.get(step) for each in self.runs]
         columns = [
-            [f"{_name(run, each)}: {each.text(plan.objectives)}" for each in settings[1:]]
+            [f"{each.name(run)}: {each.text(plan.objectives)}" for each in settings[1:]]
             if plan and has_repeats(plan)
             else []
             for run, plan, settings in zip(self.runs, plans, self.leading(step), strict=True)
@@ -161,15 +161,8 @@ class Comparison:
             yield Row(f"setting {place}", list(cells))
 
 
-def _name(run: Describer, setting: Setting) -> str:
-    labels = list(map(run.label, setting.trials))
-    unit = setting.trials[0].plan.unit if len(labels) > 1 else None
-    branch = setting.branch and f"from {setting.branch}"
-    return " ".join(filter(None, (unit, branch, *labels)))
-
-
 def _title(run: Describer, best: Setting | None, is_ranked: bool) -> str:
-    return ABSENT if best is None else _name(run, best) + ("" if is_ranked else " (unranked)")
+    return ABSENT if best is None else best.name(run) + ("" if is_ranked else " (unranked)")
 
 
 def _with_spread(scores: Mapping[str, float], metric: str) -> str:

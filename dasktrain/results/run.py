@@ -22,6 +22,7 @@ from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer
+from dasktrain.views.repeats import has_repeats, leading
 
 if TYPE_CHECKING:
     import pandas
@@ -161,7 +162,17 @@ class StepResult:
         )
         frame = frame.sort_values("worker_id", key=lambda ids: ids.map(kept), kind="stable")
         more = f" (the first {rows} are shown)" if len(frame) > rows else ""
-        return f"<p>{heading}{more}</p>{frame.head(rows).to_html(index=False, na_rep='')}"
+        return f"<p>{heading}{more}</p>{self._means_html(rows)}{frame.head(rows).to_html(index=False, na_rep='')}"
+
+    def _means_html(self, rows: int) -> str:
+        """For a step of repeats, a list of its settings with the best mean first."""
+        run = self._describer.run
+        plan = run.inputs.plans[self.name]
+        settings = leading(run, self.name)[:rows] if has_repeats(plan) else []
+        lines = (
+            f"{x.name(self._describer)}: {x.text(x.headline(plan.objectives))}" for x in settings
+        )
+        return "".join(f"<div>{html.escape(line)}</div>" for line in lines)
 
     def _records(self, trials: Iterable[TrialState]) -> list[Record]:
         fields_of = self._describer.recorder(self.name)

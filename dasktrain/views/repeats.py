@@ -14,7 +14,7 @@ from dasktrain.search import ranking
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.views.figures import with_deviation
-from dasktrain.views.records import has_diverged
+from dasktrain.views.records import Describer, has_diverged
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Setting:
             return str(subtrials) if subtrials.folds else f"n={len(subtrials)}" if subtrials else ""
         planned = f" of {len(self.trials)}" if self.finished != self.trials else ""
         return f"n={len(self.finished)}{planned}{lost}"
+
+    def name(self, describer: Describer) -> str:
+        unit = self.trials[0].plan.unit if len(self.trials) > 1 else None
+        branch = self.branch and f"from {self.branch}"
+        return " ".join(filter(None, (unit, branch, *map(describer.label, self.trials))))
 
     def headline(self, objectives: Iterable[str]) -> list[str]:
         """The objectives and the test metrics."""

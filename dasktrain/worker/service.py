@@ -21,7 +21,7 @@ from distributed import Worker
 from distributed.core import Status
 
 from dasktrain import disk
-from dasktrain.protocol.link import Link, MasterError, MasterGone
+from dasktrain.protocol.link import Link, MasterError, MasterGone, connecting
 from dasktrain.protocol.node_messages import Beat, Goodbye, Hello, Offer
 from dasktrain.spec.schema.node_traits import is_label
 from dasktrain.worker.dask_threads import DaskThreads
@@ -69,7 +69,8 @@ class OwnWorker(Worker):
     async def _register_with_scheduler(self) -> None:
         for listener in self.listeners:
             listener.stop()
-        await super()._register_with_scheduler()
+        with connecting():
+            await super()._register_with_scheduler()
 
 
 class NodeService:

@@ -198,7 +198,7 @@ def test_compare_shows_scores_and_what_differs(done, tmp_path):
     said = done.cli("compare", done.out, other, "--html", page)
     rows = [re.split(r"\s{2,}", line.strip()) for line in said.splitlines()]
     scores = [dasktrain.open_run(run)[NAME].best.performance for run in (done.out, other)]
-    cells = [f"{each['val_loss']:.5g} +/- {each['val_loss_std']:.2g}" for each in scores]
+    cells = [f"{each['val_loss']:.5g} ± {each['val_loss_std']:.2g}" for each in scores]
     cells[scores[1]["val_loss"] < scores[0]["val_loss"]] += " *"
     assert rows[0] == ["run", "other"]
     assert ["val_loss", *cells] in rows

@@ -171,3 +171,30 @@ def test_sigterm_never_leaves_a_dask_worker_half_closed_which_would_hang_its_pro
     functions.start_master()
     worker = [sys.executable, "-c", SIGTERM_AS_DASK_CLOSES, "worker", functions.out / "join.json"]
     assert "the close went on" in functions.spawn(worker).ends(143)
+
+
+DROPPING = """
+import itertools
+from tornado.iostream import IOStream
+from dasktrain.cli.main import main
+
+calls, start_tls = itertools.count(1), IOStream.start_tls
+
+def dropping(stream, *arguments, **options):
+    if next(calls) in (1, 3):  # the first greeting, and the registration after the second
+        stream.close()
+    return start_tls(stream, *arguments, **options)
+
+IOStream.start_tls = dropping
+main()
+"""
+
+
+def test_a_worker_outlives_a_connection_that_drops_before_tls_begins(functions):
+    functions.pipeline(train("quick"))
+    master = functions.start_master()
+    said = functions.spawn(
+        [sys.executable, "-c", DROPPING, "worker", functions.out / "join.json"]
+    ).ends()
+    assert "waiting up to" in said and "lost the master" in said
+    master.ends()

@@ -9,6 +9,7 @@ from dasktrain.cli.summary import summary
 from dasktrain.core.cause import cause
 from dasktrain.results.comparing import Comparison
 from dasktrain.results.finding import overview
+from dasktrain.results.run import Run
 from dasktrain.views.figures import figure
 from tests.story import SEARCH, Story
 
@@ -36,6 +37,7 @@ def test_the_steady_setting_beats_the_one_with_the_luckiest_seed(tmp_path):
         "  #9 #10 #11 few  loss=6 ± 1.4  (n=2 of 3)",
         "  #6 #7 #8 wild  loss=nan  (n=3)",
     ]
+    assert "</p><div>steady #3 #4 #5: loss=4 ± 1" in Run(story.describer(), {})._repr_html_()
     assert overview(story.describer()).best == "study: loss=4 ± 1  (n=3)"
     assert ProgressMeter("study").read(story.run, story.time).best.trials[0].plan.unit == "steady"
 
