@@ -162,7 +162,8 @@ class StepResult:
         )
         frame = frame.sort_values("worker_id", key=lambda ids: ids.map(kept), kind="stable")
         more = f" (the first {rows} are shown)" if len(frame) > rows else ""
-        return f"<p>{heading}{more}</p>{self._means_html(rows)}{frame.head(rows).to_html(index=False, na_rep='')}"
+        table = frame.head(rows).to_html(index=False, na_rep="")
+        return f"<p>{heading}{more}</p>{self._means_html(rows)}{table}"
 
     def _means_html(self, rows: int) -> str:
         """For a step of repeats, a list of its settings with the best mean first."""
