@@ -6,6 +6,7 @@ holds its GPUs' locks until it has ended.
 
 import dataclasses
 import random
+import time
 from collections import Counter, defaultdict
 from fractions import Fraction
 
@@ -20,6 +21,7 @@ from dasktrain.core.steps.endings import ending_of
 from dasktrain.protocol.attempt_types import Outcome, Position
 from dasktrain.protocol.node_messages import Offer
 from dasktrain.protocol.tickets import Machine, Ticket
+from dasktrain.worker.sharing.ticket_files import _is_plausible
 from tests.core.simulation import inputs_of, pipeline
 
 TICK = 0.5
@@ -166,6 +168,9 @@ class LabRun:
     def tick(self):
         lab = self._lab
         for node in self.dispatcher.nodes:
+            if ticket := node.ticket:  # others must not discard it; its time is the simulation's
+                now = time.time() if ticket.since else 0
+                assert _is_plausible(dataclasses.replace(ticket, since=now)), ticket
             if lab.dice.random() < 0.8:
                 node.machine = self._look_at(node.name)
             leases = (slot.gang.lease for slot in node.slots if slot.gang.lease)
@@ -180,6 +185,9 @@ class LabRun:
                 del self._open[name]
         self.dispatcher.arrange(lab.now)
         for node in self.dispatcher.nodes:
+            if ticket := node.ticket:  # others must not discard it; its time is the simulation's
+                now = time.time() if ticket.since else 0
+                assert _is_plausible(dataclasses.replace(ticket, since=now)), ticket
             if lab.dice.random() < 0.8:
                 lab.posted[node.name].pop(self.name, None)
                 lab.posted[node.name] |= {self.name: node.ticket} if node.ticket else {}

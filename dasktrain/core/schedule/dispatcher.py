@@ -130,6 +130,7 @@ class Dispatcher(SlotPool):
             self.open(demand.step, demand.request, places)
         for demand in demands:
             step = self.steps[demand.step]
+            step.waits_since = step.waits_since or now  # closing a gang may have reset it
             if demand.missing > 0 and not step.gangs and (what := self._awaited(demand, sharing)):
                 step.decisions.note_displaced(now)
                 self.instruct(Notice(f"{demand.step}: waiting for {what}"))

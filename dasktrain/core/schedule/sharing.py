@@ -76,6 +76,7 @@ class Sharing:
 
     def tickets(self, placement: Placement) -> dict[NodeState, Ticket]:
         """The tickets that one node of each machine posts, once `placement` is carried out."""
+        self._gpus_in_all = _count_gpus(self._pool.slots.values())  # with the slots just opened
         opened = Counter(demand for demand, _ in placement.to_open)
         placed = opened + Counter(demand for demand, _ in placement.reserved)
         tickets, obstacles = {}, self.obstacles(placement)
