@@ -75,9 +75,8 @@ def _show(output: bytes) -> None:
 def _other_libraries(trial: TrialState) -> Iterator[str]:
     seen = (each for training in trial.trainings for each in training.environments)
     for name, then in {n: each.packages[n] for each in seen for n in each.direct}.items():
-        with contextlib.suppress(
-            metadata.PackageNotFoundError
-        ):  # a command may have its own Python
+        # A command may have a Python of its own.
+        with contextlib.suppress(metadata.PackageNotFoundError):
             if not is_same_version(then, now := metadata.version(name)):
                 yield f"{name} was {then}, and is {now} here, so the scores may differ."
 

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dasktrain.core import planning
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.work import CommandWork
 from dasktrain.views.records import Describer, environment_of
-from dasktrain.views.repeats import leading
+from dasktrain.views.repeats import ancestors, leading
 
 _SHAPING_KEYS = ("transform", "target_transform", "loader", "predict", "loss", "metrics")
 
@@ -32,13 +31,10 @@ class Exported:
     def lineage(self) -> list[tuple[str, TrialState]]:
         """The trial that trained the model, and then those that scored it."""
         run, found = self.describer.run, [(self.step, self.trial)]
-        while run.inputs.plans[found[0][0]].step.type == "evaluate":
-            step, trial = found[0]
-            if not (trial.plan.parent and run.inputs.plans[step].parent_steps):
+        for parent in ancestors(run, self.step, self.trial):
+            if run.inputs.plans[found[0][0]].step.type != "evaluate":
                 break
-            found.insert(
-                0, (trial.plan.parent["step_name"], planning.linked(run, trial.plan.parent))
-            )
+            found.insert(0, parent)
         return found
 
 
@@ -181,7 +177,7 @@ def _origin(exported: Exported) -> Iterator[str]:
     step, trial = exported.lineage[0]
     work, run = trial.trainings[0].work, exported.describer.run
     seeds = f"the seed {trial.plan.desc['seed']}, and the data seed {trial.plan.desc['data_seed']}"
-    inputs = run.inputs_at.get(trial.trainings[0].revision or 0, run.inputs)
+    inputs = run.inputs_of(trial) or run.inputs
     commit = (
         f" The project was at the commit {inputs.stored.commit}." if inputs.stored.commit else ""
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.core import planning
+from dasktrain.core.opening import assumed_hps, contradicts, opening
 from dasktrain.core.state.events import InputsSeen, PipelineStored, StepOpened
 from dasktrain.core.state.run_state import Inputs, RunState, best_of
 from dasktrain.core.state.step_state import StepState
@@ -249,8 +250,8 @@ def _refuse_a_false_was(run: RunState, new: Inputs, flags: UpdateFlags) -> None:
         has_was = any(domain.has_was for domain in plan.step.space.values())
         is_checked = has_was and name in run.steps and name not in redone
         for trial in run.steps[name].trials.values() if is_checked else ():
-            for key, was in planning.assumed_hps(plan, trial).items():
-                if planning.contradicts(trial, {key: was}):
+            for key, was in assumed_hps(plan, trial).items():
+                if contradicts(trial, {key: was}):
                     had = look_up(trial.work.with_defaults(), key)
                     value = "another value" if had is MISSING else json.dumps(had)
                     raise InputError(
@@ -386,7 +387,7 @@ def describe_update(run: RunState) -> Iterator[str]:
             yield f"  {name}: keeps the trials whose parents are still kept by {parent_steps}"
             continue
         parents = planning.parents_of(run, plan, foreseen)
-        opened = planning.opening(run, plan, parents, 0.0)
+        opened = opening(run, plan, parents, 0.0)
         gone = set(opened.set_aside)
         staying = [trial for number, trial in everything.items() if number not in gone]
         done = [trial for trial in staying if trial.has_ended and trial.number not in opened.again]

@@ -17,7 +17,7 @@ from dasktrain.store.layout import RunFolder
 class StoredCode:
     def __init__(self, folder: RunFolder, run: RunState, trial: TrialState, spare: Path) -> None:
         """An empty folder is made at `spare` in place of the project, if that is gone."""
-        stored = run.inputs_at.get(trial.trainings[0].revision or 0, run.inputs).stored
+        stored = (run.inputs_of(trial) or run.inputs).stored
         self.has_project = Path(stored.project).is_dir()
         if not self.has_project:
             spare.mkdir()

@@ -18,6 +18,7 @@ from dasktrain.results.report.page import fill_template
 from dasktrain.results.run import describe
 from dasktrain.spec.plain import digest
 from dasktrain.spec.planning.changes import result_settings
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 from dasktrain.views.figures import figure, with_deviation
@@ -67,9 +68,6 @@ class Comparison:
 
     def leading(self, step: str) -> list[list[Setting]]:
         return [leading(e.run, step) if step in e.run.inputs.plans else [] for e in self.runs]
-
-    def best_of(self, step: str) -> list[Setting | None]:
-        return [next(iter(settings), None) for settings in self.leading(step)]
 
     def sections(self) -> Iterator[Section]:
         yield Section("runs", [Row("status", [each.status for each in self.runs])])
@@ -125,7 +123,8 @@ class Comparison:
         )
         if any(failed := [sum(t.status == "error" for t in each.values()) for each in trials]):
             yield Row("failed", list(map(str, failed)))
-        bests = self.best_of(step)
+        ranked = self.leading(step)
+        bests = [next(iter(settings), None) for settings in ranked]
         # A step without objectives ranks nothing, so its first trial is no better than the others.
         are_ranked = (bool(plan and plan.objectives) for plan in plans)
         yield Row("best", list(map(_title, self.runs, bests, are_ranked)))
@@ -145,16 +144,17 @@ class Comparison:
         hps = [best.trials[0].plan.hps if best else {} for best in bests]
         for key in names_in(hps):
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
-        yield from self._other_settings(step)
+        yield from self._other_settings(plans, ranked)
 
-    def _other_settings(self, step: str) -> Iterator[Row]:
+    def _other_settings(
+        self, plans: list[StepPlan | None], ranked: list[list[Setting]]
+    ) -> Iterator[Row]:
         """In a step of repeats, the settings after each run's best."""
-        plans = [each.run.inputs.plans.get(step) for each in self.runs]
         columns = [
             [f"{each.name(run)}: {each.text(plan.objectives)}" for each in settings[1:]]
             if plan and has_repeats(plan)
             else []
-            for run, plan, settings in zip(self.runs, plans, self.leading(step), strict=True)
+            for run, plan, settings in zip(self.runs, plans, ranked, strict=True)
         ]
         rows = itertools.zip_longest(*columns, fillvalue=ABSENT)
         for place, cells in enumerate(itertools.islice(rows, _MOST_SETTINGS), 2):
@@ -250,8 +250,8 @@ def _curves(comparison: Comparison, step: str) -> str:
 def _plots(comparison: Comparison, step: str) -> Iterator[dict[str, Any]]:
     """A plot for each metric. Runs that count steps and runs that count epochs get one each."""
     plots: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    bests = enumerate(comparison.best_of(step))
-    for run, trial in ((run, each) for run, best in bests if best for each in best.finished):
+    ranked = enumerate(comparison.leading(step))
+    for run, trial in ((run, t) for run, each in ranked if each for t in each[0].finished):
         plan = comparison.runs[run].run.inputs.plans[step]
         axis = plan.step.progress or trial.axis
         names = names_in([plan.objectives, *trial.history])

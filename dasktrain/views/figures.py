@@ -1,4 +1,4 @@
-"""Numbers as text for people. The report's `elements.js` rounds by the same rule."""
+"""Numbers as text for people. The report's `figures.js` rounds by the same rule."""
 
 from __future__ import annotations
 

@@ -155,7 +155,7 @@ class Describer:
         def record(trial: TrialState) -> dict[str, Any]:
             place = self.folder.kept_model if trial in published else self.folder.weights
             weights = place(name, trial)
-            inputs = self.run.inputs_at.get(trial.trainings[0].revision or 0)
+            inputs = self.run.inputs_of(trial)
             last = trial.attempts[-1] if trial.attempts else None
             parts = [{k: each[k] for k in _SUBTRIAL_FIELDS} for each in map(record, trial.parts)]
             return {

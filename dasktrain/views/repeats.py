@@ -88,24 +88,24 @@ def setting_of(run: RunState, name: str, trial: TrialState) -> str:
     """A key that trials share if they differ only in their seeds, or if their parents do."""
     if not (has_repeats(run.inputs.plans[name]) and run.is_current(name)):
         return repr((name, trial.number))
-    parent = next(_ancestors(run, name, trial), None)
+    parent = next(ancestors(run, name, trial), None)
     source = setting_of(run, *parent) if parent else repr(trial.plan.model)
     return repr((name, trial.plan.unit)) + source
 
 
-def _ancestors(run: RunState, name: str, trial: TrialState) -> Iterator[tuple[str, TrialState]]:
+def ancestors(run: RunState, name: str, trial: TrialState) -> Iterator[tuple[str, TrialState]]:
     """A trial's parent with its step, then that one's parent, and so on."""
     link = trial.plan.parent
     if link and run.inputs.plans[name].parent_steps and run.is_current(name):
         step = link["step_name"]
         if parent := run.steps[step].trials.get(link["worker_id"]):
             yield step, parent
-            yield from _ancestors(run, step, parent)
+            yield from ancestors(run, step, parent)
 
 
 def branch_of(run: RunState, name: str, trial: TrialState) -> str | None:
     """Which of several merged steps the trial descends from, if there was such a merge."""
-    steps = [name, *(step for step, _ in _ancestors(run, name, trial))]
+    steps = [name, *(step for step, _ in ancestors(run, name, trial))]
     merged = (b for a, b in itertools.pairwise(steps) if len(run.inputs.plans[a].parent_steps) > 1)
     return next(merged, None)
 
@@ -129,7 +129,7 @@ def settings_of(
     def setting(repeats: list[TrialState]) -> Setting:
         earlier = [
             (each, run.inputs.plans[step].objectives)
-            for step, ancestor in _ancestors(run, name, repeats[0])
+            for step, ancestor in ancestors(run, name, repeats[0])
             if has_repeats(run.inputs.plans[step])
             for each in all_of(step)[setting_of(run, step, ancestor)]
         ]

@@ -3,6 +3,8 @@
 import pytest
 
 from dasktrain.core import planning
+from dasktrain.core.opening import contradicts
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.launch.admission import describe_update
 from tests.core.simulation import Simulation, inputs_of, pipeline, search
@@ -101,8 +103,8 @@ def test_whatever_runs_after_the_update_gets_the_assumed_value(folds):
 def test_the_trainers_defaults_can_show_a_was_to_be_false(key, was, is_false):
     step = search(model="mlp", data="net:data", space={"trainer.epochs": {"int": [1, 3]}})
     plan = inputs_of({"name": "p", "steps": [step]}).plans["search"]
-    trial = planning.TrialState(planning.search_trial(plan, 0, 0, {"trainer.epochs": 1}))
-    assert planning.contradicts(trial, {key: was}) == is_false
+    trial = TrialState(planning.search_trial(plan, 0, 0, {"trainer.epochs": 1}))
+    assert contradicts(trial, {key: was}) == is_false
 
 
 @pytest.mark.parametrize("pruner", ["asha", {"type": "asha", "pause": True}])

@@ -65,18 +65,18 @@ class Sharing:
                 site.nodes.append(node)
                 # A node knows only the programs on the GPUs that it offers.
                 site.occupied |= {} if uses_busy_gpus else machine.programs
-        self._gpus_in_all = _count_gpus(pool.slots.values())
         self._demand_of = {gang: demand for demand in demands for gang in demand.gangs}
         self._fitting = {demand: self._nodes_for(demand) for demand in demands}
         self._starved = self._starved_demands()
+        in_all = _count_gpus(pool.slots.values())
         for site in self._sites.values():
             site.wishes = [wish for node in site.nodes for wish in self._wishes(site, node)]
             site.wishes.sort(key=lambda wish: demands.index(wish.demand))
-            self._ask(site)
+            self._ask(site, in_all)
 
     def tickets(self, placement: Placement) -> dict[NodeState, Ticket]:
         """The tickets that one node of each machine posts, once `placement` is carried out."""
-        self._gpus_in_all = _count_gpus(self._pool.slots.values())  # with the slots just opened
+        in_all = _count_gpus(self._pool.slots.values())  # with the slots just opened
         opened = Counter(demand for demand, _ in placement.to_open)
         placed = opened + Counter(demand for demand, _ in placement.reserved)
         tickets, obstacles = {}, self.obstacles(placement)
@@ -90,7 +90,7 @@ class Sharing:
                     count = max(count, want.count - (used - awaited) // want.size)
                 is_starved = want.is_starved and not opened[demand]
                 wants.append(replace(want, count=count, is_starved=is_starved))
-            ticket = self._ticket(site, [want for want in wants if want.count])
+            ticket = self._ticket(site, [want for want in wants if want.count], in_all)
             is_waiting = any(node in obstacles for node in site.nodes)
             if ticket.holds or ticket.wants or is_waiting:
                 tickets[site.nodes[0]] = replace(ticket, is_waiting=is_waiting)
@@ -144,7 +144,8 @@ class Sharing:
             if count := min(math.ceil(most / per_gpu(request.gpus)), len(names) // size):
                 yield _Wish(demand, node, Want(names, size, count, demand in self._starved))
 
-    def _ticket(self, site: _Site, wants: Sequence[Want]) -> Ticket:
+    def _ticket(self, site: _Site, wants: Sequence[Want], in_all: int) -> Ticket:
+        """`in_all` is the number of GPUs that the run holds at this moment, on all machines."""
         pool, by_gpus = self._pool, defaultdict(list)
         for slot in site.slots:
             by_gpus[tuple(map(slot.node.lock_name, slot.gpu_ids))].append(slot)
@@ -158,7 +159,7 @@ class Sharing:
             wants=tuple(wants),
             since=(pool.steps[waiting.step].waits_since or 0) if waiting else 0,
             nodes=waiting.request.nodes if waiting else 1,
-            elsewhere=self._gpus_in_all - _count_gpus(site.slots),
+            elsewhere=in_all - _count_gpus(site.slots),
         )
 
     def _hold(self, gpus: tuple[str, ...], slots: Sequence[Slot]) -> Hold:
@@ -183,13 +184,13 @@ class Sharing:
 
     # What the others leave it
 
-    def _ask(self, site: _Site) -> None:
+    def _ask(self, site: _Site, in_all: int) -> None:
         run, machine = self._pool.owner.run, site.machine
         others = [ticket for ticket in machine.tickets if ticket.run != run]
         if not (others or site.occupied):
             return
         self.is_contested |= any(ticket.wants for ticket in others)
-        own = self._ticket(site, [wish.want for wish in site.wishes])
+        own = self._ticket(site, [wish.want for wish in site.wishes], in_all)
         promised, given_up = allot([*others, own])
         holds = {gpu: (each, hold) for each in others for hold in each.holds for gpu in hold.gpus}
         takers = {gpu: each.ticket for gpu, each in promised.items() if each.ticket is not own}

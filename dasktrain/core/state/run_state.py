@@ -115,6 +115,10 @@ class RunState:
         is_tolerated = plan is None or plan.step.type == "search" or plan.step.allow_failures
         return trial.has_ended and (is_tolerated or any(t.lacks_objective for t in trial.trainings))
 
+    def inputs_of(self, trial: TrialState) -> Inputs | None:
+        """The inputs that the trial last ran with, if it has run."""
+        return self.inputs_at.get(trial.trainings[0].revision or 0)
+
     def changes_since(self, trial: TrialState) -> list[str]:
         """Which of "code" and "data" have changed since the trial, or any of its subtrials, ran."""
         revisions = {each.revision for each in trial.trainings} - {self.revision}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Container, Sequence
 
 from dasktrain.core import planning
+from dasktrain.core.opening import opening
 from dasktrain.core.search.pausing import PausingSearcher
 from dasktrain.core.search.searching import Searcher
 from dasktrain.core.slots import Lease, ResourceRequest, Slot
@@ -45,7 +46,7 @@ class StepDecisions:
         self._searcher: Searcher | None = None
 
         parents = planning.parents_of(run, self.plan)
-        emit(planning.opening(run, self.plan, parents, now))
+        emit(opening(run, self.plan, parents, now))
         if self.plan.step.type == "search":
             self._searcher = self._new_searcher()
         else:

@@ -114,8 +114,7 @@ function folded(title, ...children) {
   const key = keyHere(`open ${title}`);
   const ontoggle = ({ target }) => view.set(key, target.open, { affectsPlots: false });
   const open = view.get(key, false);
-  const shown = children.map((child) => (child instanceof Function ? open && child() : child));
-  return element("details", { open, ontoggle }, element("summary", {}, title), shown);
+  return element("details", { open, ontoggle }, element("summary", {}, title), children);
 }
 
 // Properties that give an element its scroll position back after a reload.
