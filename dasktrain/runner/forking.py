@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
-import fcntl
 import gc
 import io
 import os
 import resource
 import signal
-import stat
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, NoReturn
 
+from dasktrain.isolation.patches import forkability
 from dasktrain.runner import linux
 
 EXIT_SECONDS = 10
 """How long a process's threads and exit handlers may run after its trial has ended."""
-_OMP_PAUSE_HARD = 2
 _LIBRARY_EXITS = (("multiprocessing.util", "_exit_function"), ("logging", "shutdown"))
 """Exit handlers that were registered by an import, and that a trial needs as well."""
 
@@ -46,7 +41,7 @@ class Child:
         self._connection.close()
         linux.adopt_orphans()
         atexit._clear()
-        _reopen_files()
+        forkability.reopen_files()
         serve(parent)
 
     def ask(self, request: object) -> Any:
@@ -93,73 +88,6 @@ def _die(exit_code: int) -> NoReturn:
             signal.signal(-exit_code, signal.SIG_DFL)
         os.kill(os.getpid(), -exit_code)
     os._exit(exit_code)
-
-
-def _reopen_files() -> None:
-    """Reopen read-only files, whose offsets a forked process would share with its parent."""
-    for descriptor, (_, mode, is_written) in _descriptors().items():
-        if stat.S_ISREG(mode) and not is_written:
-            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(own, descriptor, os.get_inheritable(descriptor))
-            os.close(own)
-
-
-def _descriptors() -> dict[int, tuple[str, int, bool]]:
-    """The name and the mode of each open file, and whether it is open for writing."""
-    found = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # `listdir`'s own descriptor is closed by now
-            is_written = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
-            name = os.readlink(f"/proc/self/fd/{descriptor}")
-            found[descriptor] = name, os.fstat(descriptor).st_mode, is_written
-    return found
-
-
-def shared_resources() -> set[str]:
-    """The open resources that forked children would share, such as sockets or a CUDA context."""
-    names = {
-        name
-        for name, mode, is_written in _descriptors().values()
-        if is_written or not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
-    }
-    maps = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-    names |= {line.split(None, 5)[-1] for line in maps if " rw-s " in line}
-    harmless = ("/dev/null", "/dev/urandom", "/dev/random", "/dev/shm/sem.")
-    return {name for name in names if not name.startswith(harmless)}
-
-
-def obstacle(shared_before: set[str]) -> str | None:
-    """Why this process can no longer be forked safely, as in "started a thread", or `None`."""
-    if names := shared_resources() - shared_before:
-        return f"opened {min(names)}"
-    if linux.has_children():
-        return "started a process"
-    return "started a thread" if _other_threads() and _has_lasting_threads() else None
-
-
-def _other_threads() -> set[str]:
-    """The ids of the other threads, except jemalloc's and tqdm's, which a fork may safely lose."""
-    known = (each for each in threading.enumerate() if type(each).__name__ == "TMonitor")
-    found = set()
-    for task in set(os.listdir("/proc/self/task")) - {str(each.native_id) for each in known}:
-        with contextlib.suppress(OSError):  # the thread has just ended
-            if not Path(f"/proc/self/task/{task}/comm").read_bytes().startswith(b"jemalloc"):
-                found.add(task)
-    return found - {str(os.getpid())}
-
-
-def _has_lasting_threads() -> bool:
-    """Whether threads remain after ending the pools of OpenMP and OpenBLAS, which both restart."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
-    if (child := os.fork()) == 0:
-        os._exit(0)
-    os.waitpid(child, 0)
-    deadline = time.monotonic() + 0.05
-    while _other_threads() and time.monotonic() < deadline:
-        time.sleep(0.002)
-    return bool(_other_threads())
 
 
 def exit_as_a_script(finally_call: Callable[[], object]) -> NoReturn:

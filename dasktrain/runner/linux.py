@@ -11,8 +11,12 @@ import stat
 import sys
 from pathlib import Path
 
+from dasktrain.isolation.patches import forkability
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_spared: set[tuple[int, int]] = set()
+"""The ids of a parent and of its child, so that the parent's forks inherit no exception."""
 
 
 def _prctl(option: int, value: int) -> None:
@@ -29,23 +33,31 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def spare(pid: int) -> None:
+    """Leave a child that serves several trials out of `has_children` and `kill_children`."""
+    _spared.add((os.getpid(), pid))
+
+
 def has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True
+    if any(parent == os.getpid() for parent, _ in _spared):
+        return bool(_children())
+    return forkability.has_children()
+
+
+def _children() -> list[int]:
+    import psutil
+
+    children = (child.pid for child in psutil.Process().children())
+    return [pid for pid in children if (os.getpid(), pid) not in _spared]
 
 
 def kill_children() -> None:
     """Kill all descendants of this process, which must have called `adopt_orphans`."""
     while has_children():
-        import psutil
-
-        for child in psutil.Process().children():
+        for pid in _children():
             with contextlib.suppress(ProcessLookupError, ChildProcessError):  # a thread was quicker
-                os.kill(child.pid, signal.SIGKILL)
-                os.waitpid(child.pid, 0)
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
 def reap_children() -> list[tuple[int, int]]:

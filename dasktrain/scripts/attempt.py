@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import shlex
 import signal
 import sys
@@ -34,6 +35,8 @@ from dasktrain.scripts.smoke import SmokeTest, StoppedForSmoke
 from dasktrain.scripts.workspace import Workspace
 from dasktrain.spec.work import CommandWork
 
+TEMPLATE = "template"
+"""The key of `trial.cache` for the process from which scripts are forked."""
 _POLL_SECONDS = 0.05
 _IDLE_PER_SCAN_SECOND = 20
 """Idle time between scans of the saved files, per second of scanning, which bounds the CPU use."""
@@ -127,10 +130,11 @@ class _Attempt:
         print(f"$ {shlex.join(words)}", file=sys.stderr)
         return words
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, parent: int) -> dict[str, str]:
         work, trial, workspace = self._work, self._trial, self._workspace
-        variables = variables_for(work, trial, workspace.folder, self._output.other_ranks.path)
-        variables |= params.hand_over(work, workspace.sandbox, trial.workspace)
+        variables = variables_for(work, trial, workspace.folder)
+        variables[installing.OTHER_RANKS] = str(self._output.other_ranks.path)
+        variables |= params.hand_over(work, workspace.sandbox, trial.workspace, parent)
         saves = [work.paths[key] for key in ("checkpoint", "model") if key in work.paths]
         settings = {
             "folder": str(trial.workspace),
@@ -149,9 +153,13 @@ class _Attempt:
 
     def _run(self, words: list[str]) -> int:
         """Run the command, and return its exit status once all its processes have ended."""
-        variables, monitor = self._variables(), self._monitor
+        monitor, template = self._monitor, self._trial.cache.get(TEMPLATE)
+        template = template if template and template.is_alive else None
+        variables = self._variables(template.pid if template else os.getpid())
         self._trial.listen(saves=False)
-        process = Process(words, self._workspace.folder, variables, self._output.main.path)
+        process = Process(
+            words, self._workspace.folder, variables, self._output.main.path, template
+        )
         self._process = process
         with closing(process):
             try:

@@ -11,10 +11,10 @@ from dasktrain.project.data_files import is_within
 from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts import params
-from dasktrain.scripts.attempt import run_command
-from dasktrain.scripts.process import missing_program
+from dasktrain.scripts.attempt import TEMPLATE, run_command
+from dasktrain.scripts.process import missing_program, template_for
 from dasktrain.spec.schema.command_line import placeholders_in
-from dasktrain.spec.work import CommandWork
+from dasktrain.spec.work import CommandWork, work_of
 
 
 def references(work: CommandWork) -> list[str]:
@@ -51,7 +51,9 @@ def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
 
 
 def prepare(trial: RunningTrial) -> None:
-    pass
+    work = work_of(trial.desc)
+    assert isinstance(work, CommandWork)
+    trial.cache[TEMPLATE] = template_for(work, trial)
 
 
 def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:

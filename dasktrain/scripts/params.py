@@ -56,8 +56,11 @@ def _configured(work: CommandWork, name: str, file: Path) -> bytes:
     return with_params(name, file.read_bytes(), work.params, optional)
 
 
-def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, str]:
-    """Write the files from which the command reads its params. Returns variables to set for it."""
+def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path, parent: int) -> dict[str, str]:
+    """Write the files from which the command reads its params. Returns variables to set for it.
+
+    `parent` is the id of the process that starts the command.
+    """
     variables = {}
     if work.config:
         _write_config(work, work.config, sandbox)
@@ -72,7 +75,7 @@ def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, s
     if work.options or work.config or uses_wandb:
         order = {
             "notes": str(scratch / NOTES),
-            "runner": os.getpid(),
+            "parent": parent,
             "options": list(work.options),
             "switches": work.switches,
             "omitted": work.omitted_switches,

@@ -16,10 +16,13 @@ from pathlib import Path
 import psutil
 
 from dasktrain.errors import TrialError
+from dasktrain.isolation.patches import debugger
 from dasktrain.ranks import interface_variables, rank_variables, with_a_port
 from dasktrain.runner import linux
 from dasktrain.runner.running_trial import RunningTrial
-from dasktrain.scripts.hooks import installing, launchers
+from dasktrain.scripts.forks.imports import preloading
+from dasktrain.scripts.forks.template import Fork, Template, start_template
+from dasktrain.scripts.hooks import launchers
 from dasktrain.spec.work import CommandWork
 
 HOOKS = "scripts.hooks.installing"
@@ -38,9 +41,7 @@ def _search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
-def variables_for(
-    work: CommandWork, trial: RunningTrial, folder: Path, other_ranks: Path
-) -> dict[str, str]:
+def variables_for(work: CommandWork, trial: RunningTrial, folder: Path) -> dict[str, str]:
     gang = with_a_port(trial.gang)
     processes = trial.job.assignment.processes or max(1, trial.gpus)
     imports = [str(folder / name) for name in trial.code.import_folders]
@@ -52,7 +53,6 @@ def variables_for(
         "PWD": str(folder),
         "PYTHONPATH": os.pathsep.join([startup, *imports, *others]),
         "DASKTRAIN_HOOKS": HOOKS,
-        installing.OTHER_RANKS: str(other_ranks),
         launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
         # Defaults for torchrun, in the static form, since its dynamic rendezvous uses host names.
         "PET_NNODES": str(gang.nodes),
@@ -86,22 +86,36 @@ def missing_program(program: str, *folders: Path) -> str | None:
     return f'there is no program "{program}" in any of {_search_path()}; {advice}'
 
 
-class Process:
-    """A command's process. It stays in the runner's process group, so it dies with the runner."""
+def template_for(work: CommandWork, trial: RunningTrial) -> Template | None:
+    """Start the process from which the trials of this command are forked, if they can be."""
+    is_debugged = debugger.is_wanted() or debugger.PID_FILE in os.environ
+    plan = preloading(work.words("run"), trial.code, trains=not trial.assignment.evaluates)
+    if plan is None or trial.nodes > 1 or is_debugged:
+        return None
+    assert trial.sandbox is not None
+    folder = trial.sandbox.folder
+    variables = variables_for(work, trial, folder) | {launchers.NOTES: _new_notes(trial.workspace)}
+    return start_template(plan, folder, variables, trial.workspace)
+
+
+def _new_notes(workspace: Path) -> str:
+    """Empty the file in which the hooks note the command's ranks and launchers, and name it."""
+    (file := workspace / "rank-notes").write_bytes(b"")
+    return str(file)
+
+
+class _Child:
+    """A command that is started anew. The runner adopts its orphans."""
 
     def __init__(
         self, words: Sequence[str], folder: Path, variables: Mapping[str, str], output: Path
     ) -> None:
-        self._notes = str(output.with_name("rank-notes"))
-        """The file in which the hooks note the command's ranks and launchers."""
-        Path(self._notes).write_bytes(b"")
-        self._status: int | None = None
         with output.open("wb") as pipe:
             try:
                 self._process = subprocess.Popen(
                     [*_BESIDE_DASKTRAIN.get(words[0], words[:1]), *words[1:]],
                     cwd=folder,
-                    env={**variables, launchers.NOTES: self._notes},
+                    env=variables,
                     stdout=pipe,
                     stderr=pipe,
                 )
@@ -111,27 +125,60 @@ class Process:
                     "line such as #!/bin/sh, or its interpreter as the first word"
                 )
                 raise TrialError(problem) from None
-        self._exit = linux.exit_descriptors(self._process.pid)
+        self.parent = psutil.Process()
+        self.descriptors = linux.exit_descriptors(self._process.pid)
+
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def ended_orphans(self) -> list[tuple[int, int]]:
+        return linux.reap_children()
+
+    def descendants(self) -> list[psutil.Process]:
+        if self._process.returncode is not None:
+            linux.reap_children()
+        return self.parent.children(recursive=True) if linux.has_children() else []
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+
+class Process:
+    """A command's process. It stays in the runner's process group, so it dies with the runner."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        folder: Path,
+        variables: Mapping[str, str],
+        output: Path,
+        template: Template | None,
+    ) -> None:
+        self._notes = _new_notes(output.parent)
+        self._status: int | None = None
+        start = words, folder, {**variables, launchers.NOTES: self._notes}, output
+        self._started = Fork(template, *start) if template else _Child(*start)
 
     @property
     def status(self) -> int | None:
         """The exit status, if any. It is negative if a signal killed the command or a rank."""
-        if self._status is None and (status := self._process.poll()) is not None:
+        if self._status is None and (status := self._started.exit_code()) is not None:
             self._status = self._status_behind(status)
         return self._status
 
     def wait_for(self, descriptors: Iterable[int], seconds: float) -> None:
         """Wait until there is something to read, or the process has just ended."""
         waiter = select.poll()
-        for descriptor in (*descriptors, *(self._exit if self.status is None else ())):
+        own = self._started.descriptors if self.status is None else ()
+        for descriptor in (*descriptors, *own):
             waiter.register(descriptor, select.POLLIN)
         waiter.poll(1000 * seconds)
 
     def descendants(self) -> list[psutil.Process]:
-        """All live processes of the command, including orphans, which the runner adopts."""
-        if self.status is not None:
-            linux.reap_children()
-        return psutil.Process().children(recursive=True) if linux.has_children() else []
+        """All live processes of the command, including orphans."""
+        _ = self.status  # before the orphans are reaped, as it may depend on theirs
+        return self._started.descendants()
 
     def signal_all(self, number: signal.Signals) -> None:
         for process in self.descendants():
@@ -140,7 +187,7 @@ class Process:
 
     def _status_behind(self, status: int) -> int:
         """The command's exit status, or that of the failed rank if a signal was involved."""
-        orphans = linux.reap_children()
+        orphans = self._started.ended_orphans()
         ranks, sent = dict(self._noted(launchers.RANK)), set(self._noted(launchers.SENT))
         ends = (*self._noted(launchers.FAILED), *orphans)
         failures = [end for pid, end in ends if end and pid in ranks and (pid, -end) not in sent]
@@ -159,7 +206,8 @@ class Process:
         """
         ranks = set(dict(self._noted(launchers.RANK)))
         waiting = {pid for pid, is_one in dict(self._noted(launchers.LAUNCHER)).items() if is_one}
-        chosen = list(_to_stop(psutil.Process(), ranks, waiting, is_handled=False))
+        parent = self._started.parent
+        chosen = list(_to_stop(parent, ranks, waiting, is_handled=False, is_top=True))
         with contextlib.suppress(OSError):  # the disk is full
             for process in (psutil.Process(), *chosen):
                 launchers.add_note(self._notes, launchers.STOPPED, process.pid)
@@ -174,8 +222,7 @@ class Process:
         while self.descendants():
             self.signal_all(signal.SIGKILL)
             self.wait_for((), 0.01)
-        for descriptor in self._exit:
-            os.close(descriptor)
+        self._started.close()
 
 
 def killing_signal(status: int, work: CommandWork, rank_status: int | None) -> int | None:
@@ -194,7 +241,12 @@ def killing_signal(status: int, work: CommandWork, rank_status: int | None) -> i
 
 
 def _to_stop(
-    parent: psutil.Process, ranks: set[int], launcher_ids: set[int], *, is_handled: bool
+    parent: psutil.Process,
+    ranks: set[int],
+    launcher_ids: set[int],
+    *,
+    is_handled: bool,
+    is_top: bool = False,
 ) -> Iterator[psutil.Process]:
     """The processes to SIGTERM, parents first. `is_handled` means that an ancestor catches it."""
     for process in parent.children():
@@ -204,7 +256,8 @@ def _to_stop(
                 continue
             is_python = os.path.basename(process.exe()).startswith(("python", "pypy"))
             listens = linux.catches(process.pid, signal.SIGTERM)
-            if process.pid not in ranks and is_python and _is_a_worker(process, parent):
+            may_be_worker = is_python and not is_top and process.pid not in ranks
+            if may_be_worker and _is_a_worker(process, parent):
                 is_chosen = False
             elif is_handled:
                 is_chosen = is_python and listens

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import sys
-import warnings
 from collections.abc import Callable
 
+from dasktrain.project.first_imports import first_imports
 from dasktrain.protocol.slot_messages import Preload
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.work import Work
@@ -36,30 +35,11 @@ def _source(module: str, read: ReadSource) -> bytes | None:
     return read(f"{module}.py") if package is None else package
 
 
-def _statements(source: bytes) -> list[ast.stmt]:
-    """The top-level statements, or none if `source` is invalid. The runner reports that error."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
-
-
 def _begins_with_torch(module: str, read: ReadSource) -> bool:
     """Whether the top-level package of `module` imports torch before it does anything else."""
-    for statement in _statements(_source(module.partition(".")[0], read) or b""):
-        match statement:
-            case ast.Expr(value=ast.Constant()):
-                continue
-            case ast.Import(names=aliases):
-                names = [alias.name for alias in aliases]
-            case ast.ImportFrom(module=str(name), level=0):
-                names = [name]
-            case _:
-                return False
-        for top in (name.partition(".")[0] for name in names):
-            if top not in {*_ORDER_INDEPENDENT, "torch"} or _source(top, read) is not None:
-                return False
-            if top == "torch":
-                return True
+    for each in first_imports(_source(module.partition(".")[0], read) or b""):
+        if not each or _source(each.package, read) is not None:
+            return False
+        if each.package not in _ORDER_INDEPENDENT:
+            return each.package == "torch"
     return False

@@ -34,7 +34,9 @@ def run(tmp_path):
             os.environ.get("PYTHONPATH", ""),
         ]
         variables = os.environ | dict(env) | {"PYTHONPATH": os.pathsep.join(paths)}
-        variables |= handing.hand_over(work, sandbox, tmp_path) | {"DASKTRAIN_HOOKS": HOOKS}
+        variables |= handing.hand_over(work, sandbox, tmp_path, os.getpid()) | {
+            "DASKTRAIN_HOOKS": HOOKS
+        }
         line = [sys.executable if program == "python" else program, *words]
         done = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, text=True)
         if done.returncode:

@@ -186,6 +186,12 @@ class Observer:
             self._noted.add(key)
 
 
+def is_library(file: str) -> bool:
+    """Whether a module's file is Python's, dasktrain's or that of an installed package."""
+    is_known = not os.path.isabs(file) or file.startswith((STDLIB, DASKTRAIN))
+    return is_known or not SITES.isdisjoint(file.split("/"))
+
+
 def _is_standard(file: str) -> bool:
     return file.startswith(STDLIB) and SITES.isdisjoint(file.split("/"))
 

@@ -27,6 +27,10 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     vars(wrapped).update(getattr(original, "__dict__", ()), __wrapped__=original)
     if isinstance(owner, type(sys)):  # pickle finds a function by these two names
         wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
+        # A package that has been imported already may offer the function too, as in `torch.save`.
+        package = sys.modules.get(owner.__name__.rpartition(".")[0])
+        if package and vars(package).get(name) is original:
+            setattr(package, name, wrapped)
     setattr(owner, name, wrapped)
 
 

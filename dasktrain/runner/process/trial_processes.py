@@ -22,14 +22,14 @@ from typing import Any, NoReturn
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.isolation.own_files import OwnFiles
-from dasktrain.isolation.patches import debugger
+from dasktrain.isolation.patches import debugger, forkability
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import PROJECT_FILES
-from dasktrain.runner import checks, forking, tracebacks
+from dasktrain.runner import checks, forking, linux, tracebacks
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.randomness import Seeder
@@ -89,13 +89,14 @@ class TrialProcesses:
         self._sandbox.reset()
         if self._watch:
             self._watch.renew()
-        shared, is_new = forking.shared_resources() if level < _Level.TRIAL else set(), True
+        shared, is_new = forkability.shared_resources() if level < _Level.TRIAL else set(), True
         while request := _receive(parent):
             answer = self._prepare(request, level, is_new=is_new)
             has_worked = is_new or (level is _Level.DATA and _has_data(request))
             if level < _Level.TRIAL and has_worked and not answer:
                 written = min(self._sandbox.written(), default=None) if is_new else None
-                self._obstacle = f"wrote {written}" if written else forking.obstacle(shared)
+                obstacle = forkability.obstacle(shared, has_children=linux.has_children())
+                self._obstacle = f"wrote {written}" if written else obstacle
             is_new = False
             if isinstance(request, Probe):
                 parent.send((answer, False))
@@ -239,7 +240,7 @@ def _key_of(request: Request, level: _Level) -> object:
         modules = (reference.partition(":")[0] for reference in checks.references_of(desc))
         return work_of(desc).kind, list(dict.fromkeys(modules))
     if level is _Level.DATA:
-        shared = [desc.get(key) for key in ("function", "data", "data_seed")]
+        shared = [desc.get(key) for key in ("function", "command", "data", "data_seed")]
         return json.dumps(shared, sort_keys=True)
     return None
 

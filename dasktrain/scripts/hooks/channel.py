@@ -59,11 +59,11 @@ class Channel:
         return connection
 
 
-def with_socket_path(folder: str, use: Callable[[str], None]) -> None:
+def with_socket_path(folder: str, use: Callable[[str], None], name: str = SOCKET) -> None:
     """Call `use` with a short `/proc/self/fd` path to the socket, to fit the 107-byte limit."""
     descriptor = os.open(os.fsencode(folder), os.O_PATH)
     try:
-        use(f"/proc/self/fd/{descriptor}/{SOCKET}")
+        use(f"/proc/self/fd/{descriptor}/{name}")
     finally:
         os.close(descriptor)
 

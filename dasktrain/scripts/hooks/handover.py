@@ -32,7 +32,7 @@ _WANDB_WRITERS = ("update", "setdefaults", "__setitem__", "__setattr__")
 class Handover:
     def __init__(self, fields: dict[str, Any]) -> None:
         self._notes: str = fields["notes"]
-        self.is_the_command: bool = os.getppid() == fields["runner"]
+        self.is_the_command: bool = os.getppid() == fields["parent"]
         self.options: list[str] = fields["options"]
         self.switches: dict[str, bool] = fields["switches"]
         self.omitted: list[str] = fields["omitted"]

@@ -57,6 +57,8 @@ def is_rank_0_by_environment() -> bool:
 
 def install() -> None:
     global _notes
+    if _notes:  # this process is a template's fork
+        return
     _notes = os.environ.get(NOTES, "")
     if not os.path.exists(_notes):
         return

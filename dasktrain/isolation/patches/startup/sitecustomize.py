@@ -7,19 +7,27 @@ parse in any version of Python, and to work where dasktrain is not installed.
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType  # noqa: F401
 
-def _install_patches():  # type: () -> None
+
+def _module(name):  # type: (str) -> ModuleType
     import importlib
 
     # Import dasktrain's folder under another name, so that its `__init__.py` does not run.
-    package = sys.modules["_dasktrain"] = type(sys)("_dasktrain")
+    package = sys.modules.setdefault("_dasktrain", type(sys)("_dasktrain"))
     package.__path__ = [os.path.abspath(os.path.join(_HERE, "../../.."))]
-    importlib.import_module("_dasktrain.heartbeat").register()
-    importlib.import_module("_dasktrain.isolation.patches.guard").install_as_the_parent_does()
-    importlib.import_module("_dasktrain.isolation.patches.loopback").install()
-    importlib.import_module("_dasktrain.isolation.patches.own_folder").install_as_the_parent_does()
+    return importlib.import_module("_dasktrain." + name)
+
+
+def _install_patches():  # type: () -> None
+    _module("heartbeat").register()
+    _module("isolation.patches.guard").install_as_the_parent_does()
+    _module("isolation.patches.loopback").install()
+    _module("isolation.patches.own_folder").install_as_the_parent_does()
     if "DASKTRAIN_HOOKS" in os.environ:  # the module with further hooks for this kind of trial
-        importlib.import_module("_dasktrain." + os.environ["DASKTRAIN_HOOKS"]).install()
+        _module(os.environ["DASKTRAIN_HOOKS"]).install()
 
 
 def _import_shadowed_sitecustomize():  # type: () -> None
@@ -37,6 +45,11 @@ def _import_shadowed_sitecustomize():  # type: () -> None
 if __name__ == "sitecustomize":
     _HERE = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-    if sys.version_info >= (3, 8):  # noqa: UP036
+    if "DASKTRAIN_TEMPLATE" in os.environ:
+        _import_shadowed_sitecustomize()
+        _module("scripts.hooks.template").serve()
         _install_patches()
-    _import_shadowed_sitecustomize()
+    else:
+        if sys.version_info >= (3, 8):  # noqa: UP036
+            _install_patches()
+        _import_shadowed_sitecustomize()
