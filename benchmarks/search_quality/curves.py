@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,23 @@ _LCBENCH_METRICS = {
 }
 _LCBENCH_LOGARITHMIC = ["batch_size", "learning_rate", "max_units", "momentum"]
 _LCBENCH_LINEAR = ["max_dropout", "num_layers", "weight_decay"]
+_NOISY_REPORTS_PER_EPOCH, _SCORED_REPORTS = 6, 10
+_NOISE = 0.5
+"""The deviation of a noisy report, in units of regret."""
 
 
 class UnusableCurves(Exception):
-    """The folder's curves cannot be read, or are too few for a search."""
+    """The folder's curves cannot be read."""
+
+
+class Row(NamedTuple):
+    """One setting's training."""
+
+    curve: list[float]
+    score: float
+    """What the trial returns if it finishes. A diverged trial has no finite score."""
+    regret: float
+    """Its true loss, scaled to 0 at the table's best row and 1 at its median row."""
 
 
 @dataclass(frozen=True)
@@ -36,40 +50,61 @@ class CurveTable:
     points: Array
     """Each row's settings, scaled to 0..1."""
     losses: Array
-    """Each row's validation loss after each epoch. An accuracy is negated."""
+    """Each row's validation loss at each report. An accuracy is negated."""
+    without_noise: Array | None = None
 
     @property
     def dimensions(self) -> int:
         return int(self.points.shape[1])
 
     @property
-    def epochs(self) -> int:
+    def reports(self) -> int:
         return int(self.losses.shape[1])
 
-    def regret(self, loss: float) -> float:
-        """A loss, scaled to 0 at the table's best loss and 1 at the best loss of its median row."""
-        best, median = self._best_of_rows.min(), np.median(self._best_of_rows)
-        return float((loss - best) / (median - best))
+    @property
+    def reports_per_epoch(self) -> int:
+        return 1 if self.without_noise is None else _NOISY_REPORTS_PER_EPOCH
+
+    def row(self, index: int) -> Row:
+        true = self._true_losses
+        regret = (true[index] - true.min()) / (np.median(true) - true.min())
+        return Row(self.losses[index].tolist(), float(self._scores[index]), float(regret))
+
+    def with_noise(self) -> "CurveTable":
+        """The same trainings, with several noisy reports for each epoch."""
+        clean = np.repeat(self.losses, _NOISY_REPORTS_PER_EPOCH, axis=1)
+        deviation = _NOISE * (np.median(self._true_losses) - self._true_losses.min())
+        noisy = clean + np.random.default_rng(0).normal(0, deviation, clean.shape)
+        return CurveTable(f"{self.family}, noisy", f"{self.name}, noisy", self.points, noisy, clean)
 
     @cached_property
-    def _best_of_rows(self) -> Array:
-        return np.where(np.isfinite(self.losses), self.losses, np.inf).min(axis=1)
+    def _scores(self) -> Array:
+        return self._scored(self.losses)
+
+    @cached_property
+    def _true_losses(self) -> Array:
+        return self._scored(self.losses if self.without_noise is None else self.without_noise)
+
+    def _scored(self, losses: Array) -> Array:
+        """Each row's best loss or, if reports are noisy, the mean of its last few."""
+        losses = np.where(np.isfinite(losses), losses, np.inf)
+        is_noisy = self.without_noise is not None
+        return np.asarray(losses[:, -_SCORED_REPORTS:].mean(1) if is_noisy else losses.min(1))
 
 
 class Lookup:
-    """Gives each proposal of one search the curve of the nearest row that it has not used yet."""
+    """Gives each proposal of one search the nearest of the rows that it has used least often."""
 
     def __init__(self, table: CurveTable) -> None:
         self._table = table
         self._used = np.zeros(len(table.points), dtype=bool)
 
-    def curve(self, point: Sequence[float]) -> list[float]:
-        if self._used.all():
-            raise UnusableCurves(f"a search has used every row of {self._table.name}")
+    def row(self, point: Sequence[float]) -> Row:
+        self._used &= not self._used.all()
         distances = ((self._table.points - point) ** 2).sum(axis=1)
-        row = np.where(self._used, np.inf, distances).argmin()
-        self._used[row] = True
-        return [float(loss) for loss in self._table.losses[row]]
+        index = int(np.where(self._used, np.inf, distances).argmin())
+        self._used[index] = True
+        return self._table.row(index)
 
 
 def read_tables(folder: Path) -> list[CurveTable]:

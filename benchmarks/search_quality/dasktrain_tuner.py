@@ -9,10 +9,11 @@ from benchmarks.search_quality.clock import Training
 from benchmarks.search_quality.curves import CurveTable, Lookup
 from dasktrain.core.slots import Gang, NodeState, ResourceRequest, Slot
 from dasktrain.core.state import events
+from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.endings import ending_of
-from dasktrain.protocol.attempt_types import Outcome
+from dasktrain.protocol.attempt_types import Outcome, Position
 from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
@@ -21,7 +22,7 @@ from dasktrain.spec.planning.auto import settled
 
 _STEP = "search"
 _NOW = 0.0
-"""A fixed time, since no decision of a search without a `time_budget` depends on it."""
+TICK_SECONDS = 10
 
 
 class DasktrainTuner:
@@ -38,49 +39,55 @@ class DasktrainTuner:
             work = {
                 "model": "curves:Net",
                 "data": "curves:load",
-                "trainer": {"epochs": table.epochs},
+                "trainer": {"epochs": table.reports},
             }
         section = "params" if as_function else "model"
         self._keys = [f"{section}.x{index}" for index in range(table.dimensions)]
         space = {key: {"uniform": [0, 1]} for key in self._keys}
-        self._decisions = open_search(seed, space=space, **work, **keys)
+        self.decisions = open_search(seed, space=space, **work, **keys)
         self._lookup = Lookup(table)
         self._trainings: dict[int, Training] = {}
-        self._slot = any_slot()
 
-    def start(self) -> Training | None:
-        trial = self._decisions.next_trial(None, _NOW)
+    def start(self, slot: int, tick: int) -> Training | None:
+        trial = self.decisions.next_trial(None, now := tick * TICK_SECONDS)
         if trial is None:
-            self._check_ending()
             return None
-        self._decisions.start(trial, self._slot, _NOW)
+        self.decisions.start(trial, any_slot(f"slot {slot}"), now)
         if trial.number not in self._trainings:
-            curve = self._lookup.curve([trial.plan.hps[key] for key in self._keys])
-            self._trainings[trial.number] = Training(trial.number, curve)
-        return self._trainings[trial.number]
+            row = self._lookup.row([trial.plan.hps[key] for key in self._keys])
+            self._trainings[trial.number] = Training(trial.number, row)
+        training = self._trainings[trial.number]
+        training.epoch = trial.epoch  # 0 if its checkpoint has been dropped
+        return training
 
-    def report(self, training: Training) -> bool:
-        decisions = self._decisions
+    def report(self, training: Training, tick: int) -> bool:
+        decisions, now = self.decisions, tick * TICK_SECONDS
         trial = decisions.state.trials[training.number]
+        if trial.status != "running":
+            training.epoch = 0
+            return False
         is_last = training.is_complete and trial.work.marks_last_report
-        decisions.report(trial, training.epoch, {"val_loss": training.loss}, is_last, _NOW)
+        decisions.report(trial, training.epoch, {"val_loss": training.loss}, is_last, now)
+        if decisions.asks_at_rungs and not training.is_complete:
+            decisions.at_rung(trial, now)
         if trial.pruned_by:
-            decisions.end(trial, ending_of(decisions.plan, trial, Outcome(), _NOW))
+            training.epoch = 0
+            decisions.end(trial, ending_of(decisions.plan, trial, Outcome(), now))
         elif training.is_complete:
-            best = min(filter(math.isfinite, training.curve), default=math.nan)
-            outcome = Outcome(performance={"val_loss": best})
-            decisions.end(trial, ending_of(decisions.plan, trial, outcome, _NOW))
+            outcome = Outcome(performance={"val_loss": training.row.score})
+            decisions.end(trial, ending_of(decisions.plan, trial, outcome, now))
         elif trial.until and training.epoch >= trial.until:
-            decisions.pause(trial, _NOW)
+            decisions.checkpoint(trial, Checkpoint("saved", Position(training.epoch), {}))
+            decisions.pause(trial, now)
         else:
             return True
         return False
 
-    def _check_ending(self) -> None:
-        if not self._decisions.state.running:
-            ending = self._decisions.conclude(_NOW)
-            if ending is None or ending.status != "finished":
-                raise RuntimeError(f"the search has no trial to run, and did not finish: {ending}")
+    def demand(self, tick: int) -> float:
+        if self.decisions.conclude(now := tick * TICK_SECONDS):
+            return 0
+        demand = self.decisions.demand(now)
+        return math.inf if demand is None else max(demand, 1)
 
 
 def open_search(seed: int, **keys: Any) -> StepDecisions:
@@ -118,8 +125,8 @@ def _refuse_import(name: str) -> Any:
     raise LookupError(f"a replay has no project to import {name} from")
 
 
-def any_slot() -> Slot:
-    """A stand-in for every slot, since the decisions only record a slot's name and host."""
+def any_slot(name: str = "slot") -> Slot:
+    """A stand-in for a slot, since the decisions only record a slot's name and host."""
     request = ResourceRequest(1, 0)
     gang = Gang(_STEP, request, 0, late_at=math.inf, queued_at=math.inf, fresh_process=False)
-    return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())
+    return Slot(name, gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())

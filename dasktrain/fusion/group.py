@@ -8,7 +8,7 @@ import io
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -113,6 +113,9 @@ class _Outbox:
     def report(self, report: Report, awaits_decision: bool) -> bool:
         self.news.reports.append(report)
         return False
+
+    def ask_at_rung(self) -> NoReturn:
+        raise AssertionError("a fused trial pauses at each rung")
 
     def commit(self, commit: Commit) -> None:
         self.news.checkpoint = commit.position

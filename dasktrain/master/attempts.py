@@ -142,8 +142,9 @@ class Attempts:
         """A trial's assignment, or `None` if its attempt ends. Await `Recorder.synced` first."""
         step = self._steps[slot.gang.step]
         try:
-            awaits = step.decisions.judges_reports
-            return await step.assigner.assign(trial, lease.token, slot, awaits_decision=awaits)
+            awaits, asks = step.decisions.judges_reports, step.decisions.asks_at_rungs
+            made = await step.assigner.assign(trial, lease.token, slot, awaits_decision=awaits)
+            return dataclasses.replace(made, asks_at_rungs=True) if asks else made
         except DamagedCheckpoint as damage:
             if self._is_running(lease, trial):
                 why = f"its checkpoint is damaged: {damage}"
@@ -161,7 +162,7 @@ class Attempts:
     async def _update(self, call: Update, *, sync: bool = True) -> Decision:
         """Record an attempt's log, reports, checkpoint or end.
 
-        With `sync`, a checkpoint or a pruning is on disk before the node hears of it.
+        With `sync`, a checkpoint, pruning or promotion is on disk before the node hears of it.
         """
         # Dask may run a task twice, and a frozen node may wake up, so a stale token is normal.
         if (lease := self._dispatcher.lease(call.token)) is None:
@@ -185,6 +186,8 @@ class Attempts:
         try:
             for each in call.reports:
                 step.decisions.report(trial, each.epoch, each.metrics, each.last, now())
+            if call.at_rung:
+                step.decisions.at_rung(trial, now())
             if call.progress:
                 step.decisions.progress(trial, call.progress, now())
             await self._take_files_and_end(call, lease, trial, step)
@@ -193,9 +196,9 @@ class Attempts:
             return _STALE
         if call.end is None and not self._dispatcher.lease(call.token):
             return _STALE
-        if sync and (call.checkpoint is not None or trial.pruned_by):
+        if sync and (call.checkpoint is not None or trial.pruned_by or call.at_rung):
             await self._recorder.synced()
-        return Decision(pruned=trial.pruned_by is not None)
+        return Decision(pruned=trial.pruned_by is not None, pause_at=trial.until)
 
     async def _take_files_and_end(
         self, call: Update, lease: Lease, trial: TrialState, step: StepRun

@@ -89,6 +89,8 @@ class Assignment:
     """This node's index among the trial's nodes. Only the reports and files of node 0 count."""
     pause_at: int | None = None
     """The rung: the trial pauses at its first report of the first objective from this epoch on."""
+    asks_at_rungs: bool = False
+    """Whether the trial asks the master at its rung, which may move `pause_at` or prune it."""
     has_paused: bool = False
     score: ScoreRule = "saved"
     progress: str | None = None

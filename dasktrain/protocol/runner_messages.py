@@ -189,6 +189,11 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class AtRung:
+    """The trial's last report has reached its rung. Answered with the master's `Decision`."""
+
+
+@dataclass(frozen=True)
 class Listening:
     """From now until the trial ends, SIGTERM to this process asks it to save and stop."""
 

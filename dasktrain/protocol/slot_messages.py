@@ -105,6 +105,8 @@ class Decision:
     stale: bool = False
     """Whether the attempt's lease has ended, in which case the master ignored the update."""
     pruned: bool = False
+    pause_at: int | None = None
+    """The trial's rung, which is a later one if it has been promoted without a pause."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class Update(Call[Decision]):
     token: str
     log: bytes = b""
     reports: tuple[Report, ...] = ()
+    at_rung: bool = False
+    """Whether the trial waits to hear if it goes on, before it saves and pauses."""
     progress: Progress | None = None
     environment: Environment | None = None
     """The versions that the trial has imported. Sent only with a checkpoint or an end."""

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from dasktrain import stop_signal
 from dasktrain.protocol.attempt_types import Progress, Report
-from dasktrain.protocol.runner_messages import Commit, Listening, encode, receive
+from dasktrain.protocol.runner_messages import AtRung, Commit, Listening, encode, receive
+from dasktrain.protocol.slot_messages import Decision
 
 
 class Channel(Protocol):
@@ -18,6 +19,9 @@ class Channel(Protocol):
 
     def report(self, report: Report, awaits_decision: bool) -> bool:
         """Send a report, and return whether the trial has been pruned."""
+
+    def ask_at_rung(self) -> Decision:
+        """Ask what follows the last report. Only called under `Assignment.asks_at_rungs`."""
 
     def commit(self, commit: Commit) -> bool | None:
         """Have the master store the trial's folder as a checkpoint. Returns whether to stop."""
@@ -56,6 +60,11 @@ class WorkerChannel:
     def report(self, report: Report, awaits_decision: bool) -> bool:
         self.send(report)
         return awaits_decision and self.receive()
+
+    def ask_at_rung(self) -> Decision:
+        self.send(AtRung())
+        decision: Decision = self.receive()
+        return decision
 
     def commit(self, commit: Commit) -> bool:
         self.before_commit()

@@ -24,6 +24,7 @@ class Reporter:
         self.epoch = epoch
         """The epoch of the last report, or else of the checkpoint that the attempt resumes from."""
         self.count = 0
+        self.pause_at = assignment.pause_at
         self.is_at_its_rung = False
         """Whether the trial has made the report after which it is to save and pause."""
         self.ending: type[Pruned | Paused] | None = None
@@ -62,12 +63,24 @@ class Reporter:
         plain.pop("epoch", None)  # the history has that column already
         self.epoch = epoch
         if self._channel.report(Report(epoch, plain, last), assignment.awaits_decision):
-            self.ending = Pruned
-            raise Pruned
+            self._prune()
         self.count += 1
-        is_due = assignment.pause_at is not None and epoch >= assignment.pause_at
-        self.is_at_its_rung |= is_due and next(iter(assignment.objectives)) in plain
+        is_score = next(iter(assignment.objectives), None) in plain
+        if is_score and self._is_due(epoch) and not (last or self.is_at_its_rung):
+            if assignment.asks_at_rungs:
+                decision = self._channel.ask_at_rung()
+                self.pause_at = decision.pause_at
+                if decision.pruned:
+                    self._prune()
+            self.is_at_its_rung = self._is_due(epoch)
         self.is_at_its_rung &= not last
+
+    def _is_due(self, epoch: int) -> bool:
+        return self.pause_at is not None and epoch >= self.pause_at
+
+    def _prune(self) -> NoReturn:
+        self.ending = Pruned
+        raise Pruned
 
     def pause(self) -> NoReturn:
         self.ending = Paused

@@ -106,6 +106,10 @@ class RunningTrial(Trial):
     def is_at_its_rung(self) -> bool:
         return self._reporter.is_at_its_rung
 
+    @property
+    def pause_at(self) -> int | None:
+        return self._reporter.pause_at
+
     @functools.cached_property
     def seed(self) -> int:  # type: ignore[override]
         self._seed_watch = None

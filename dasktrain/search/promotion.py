@@ -40,6 +40,10 @@ class SearchState:
     """The epochs that the search may train in all, per subtrial."""
     spent: float
     """The epochs of the budget that are used, or promised to running trials."""
+    may_go_on: bool = False
+    """Whether a trial can be promoted as it reaches its rung, without a pause."""
+    arrived: int | None = None
+    """A trial that is shown as paused, but still runs and waits to hear whether it goes on."""
 
 
 class Promotion(NamedTuple):
@@ -95,6 +99,25 @@ class Promoter:
         full = self._finish_leader() if self._needs_a_full_trial else None
         return full or self._explore() or self._final() or self._required_by_keep()
 
+    def going_on(self, number: int) -> Promotion | None:
+        """The promotion of a trial that has just reached its rung, if it is due at once."""
+        promotion = self.next_promotion()
+        return promotion if promotion and promotion.trial == number else None
+
+    def leading(self, number: int) -> Promotion | None:
+        """The promotion of a paused trial, if it is the best that has reached its rung."""
+        is_best = (rung := self._rung_of(number)) is not None and rung.ahead == 0
+        return self._promotion(self._state.trials[number]) if is_best else None
+
+    def _rung_of(self, number: int) -> Rung | None:
+        """The rung at which this trial is the best of those that wait."""
+        return next((r for r in self._rungs if r.waiting and r.waiting[0].number == number), None)
+
+    @property
+    def stops_losers(self) -> bool:
+        """Whether a trial that does not go on at its rung is pruned there, and not paused."""
+        return False
+
     def needless(self) -> list[int]:
         """The numbers of the paused trials to prune, so that few checkpoints stay on disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
@@ -128,11 +151,14 @@ class Promoter:
         reserve = sum(self._final_costs())
         return next((each for each in self._exploring() if self._affords(each, reserve)), None)
 
-    def _exploring(self) -> Iterator[Promotion]:
+    @property
+    def _factor(self) -> int:
         # An epoch given to an early leader is lost to the final phase, so a budget promotes half.
-        factor = self._settings.reduction_factor * (1 if self._state.budget is None else 2)
+        return self._settings.reduction_factor * (1 if self._state.budget is None else 2)
+
+    def _exploring(self) -> Iterator[Promotion]:
         for rung in reversed(self._rungs):
-            places = rung.arrived // factor
+            places = rung.arrived // self._factor
             if rung.passed < places and (trial := rung.first_waiting(places)):
                 yield self._promotion(trial)
         if unjudged := next(self._unjudged(), None):
@@ -175,11 +201,15 @@ class Promoter:
 
     # Epochs
 
+    @property
+    def _furthest(self) -> int:
+        trials = self._state.trials
+        return next((epoch_of(trials[number]) for number in trials.ranking(by_epoch)), 0)
+
     def _positions(self) -> Iterator[_Position]:
         """The rungs, up to the trial length or, if that is unknown, the furthest trial."""
         state, is_long = self._state, self.schedule.is_long
-        leaders = (state.trials[number] for number in state.trials.ranking(by_epoch))
-        end = state.length or next(map(epoch_of, leaders), 0) + 1
+        end = state.length or self._furthest + 1
         sign, epoch = 1 if state.direction == "min" else -1, self._settings.first_rung
         # A trial that stopped short of the first rung counts as being there, unless it is long.
         start = epoch if is_long else -math.inf

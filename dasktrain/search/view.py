@@ -106,6 +106,8 @@ class Standings:
         """Add a trial, or replace the one with its number."""
         place = bisect.bisect_left(self._numbers, trial.number)
         if self._numbers[place : place + 1] == [trial.number]:
+            if self._trials[place] == trial:
+                return
             self._trials[place] = trial
         else:
             self._numbers.insert(place, trial.number)

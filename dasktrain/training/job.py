@@ -24,6 +24,10 @@ DEFAULT_OBJECTIVES = TrainerWork.default_objectives
 class Sink(Protocol):
     """Where the trainer sends its reports, checkpoints and final model."""
 
+    @property
+    def pause_at(self) -> int | None:
+        """The trial's rung after its last report. Only read under `Assignment.asks_at_rungs`."""
+
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
         """Report an epoch's metrics.
 

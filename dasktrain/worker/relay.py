@@ -20,6 +20,7 @@ from dasktrain.protocol.attempt_types import Assignment, Death, Outcome, Progres
 from dasktrain.protocol.file_messages import CHUNK_BYTES
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import (
+    AtRung,
     Commit,
     Ended,
     Listening,
@@ -188,6 +189,10 @@ class Relay:
                         await asyncio.shield(sending)
                     if awaits_decision:
                         self.runner.send(self._is_pruned)
+                case AtRung():
+                    asking = tasks.create_task(self._send(Update(self._token, at_rung=True)))
+                    self.runner.send(await asyncio.shield(asking))
+                    self._renew_deadline()
                 case Progress() as progress:
                     self._progress = progress
                 case Commit() as commit:
@@ -199,6 +204,11 @@ class Relay:
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
+
+    def _renew_deadline(self) -> None:
+        """Give a trial all of its `timeout` from a rung on, as it would have after a pause."""
+        if self._deadline and self.assignment.timeout and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time() + self.assignment.timeout)
 
     async def _conclude(self, end: End | None, may_upload: bool) -> Update:
         """The `Update` that reports the running trials' end. Raises if the node is at fault."""
@@ -336,20 +346,21 @@ class Relay:
         while log := self.runner.log.read():
             await self._send(Update(self._token, log))
 
-    async def _send(self, update: Update) -> None:
+    async def _send(self, update: Update) -> Decision:
         """Send an update, together with the reports and progress that have come since the last."""
         async with self._send_lock:
             update = replace(update, reports=tuple(self._reports), progress=self._progress)
             self._reports, self._progress = [], None
             await self._check_files(before_saving=update.checkpoint is not None)
-            await self._call(self._with_environment(update))
+            return await self._call(self._with_environment(update))
 
-    async def _call(self, update: Update) -> None:
+    async def _call(self, update: Update) -> Decision:
         call = self.link.call(update)
         decision = await (self._extending_deadline(call) if self._deadline else call)
         if decision.stale and self._is_alone:  # a group learns of stopped trials from its `Lineup`
             raise Stale
         self._is_pruned |= decision.pruned
+        return decision
 
     async def _extending_deadline(self, call: Awaitable[Decision]) -> Decision:
         """Await the master, without counting a slow answer towards the trial's timeout."""

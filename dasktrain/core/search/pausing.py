@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dasktrain.core import planning
+from dasktrain.core.search.costs import seconds_per_epoch
 from dasktrain.core.search.epochs import budget_of, full_length
 from dasktrain.core.search.searching import PromotionEvent, Searcher, index_of
 from dasktrain.core.state import events
@@ -14,8 +16,12 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.search.timed import DeadlinePromoter, TimedPromoter, Timing
 from dasktrain.search.view import Standings
 from dasktrain.spec.planning.plan import StepPlan
+
+_OVERTIME = 1.05
+"""The share of its `time_budget` after which a search stops the trials that do not lead."""
 
 
 class _Choice(NamedTuple):
@@ -44,8 +50,61 @@ class PausingSearcher(Searcher):
         return False
 
     def reason_to_stop(self, now: float) -> str | None:
-        """Only a `target` stops trials. After the `time_budget`, the best still have to finish."""
-        return None if self._plan.step.reproducible else self.target_message
+        """A `target` stops trials, and so does the `time_budget` once the best have finished."""
+        if self._plan.step.reproducible:
+            return None
+        budget = self._plan.step.time_budget
+        if (
+            budget
+            and self._step.elapsed(now) >= _OVERTIME * budget
+            and self._leaders_have_finished()
+        ):
+            return self.why_it_ended(now)
+        return self.target_message
+
+    def _leaders_have_finished(self) -> bool:
+        """Whether `keep` trials have finished, each better than any running trial has been yet."""
+        finished = [trial for trial in self._step.trials.values() if trial.status == "finished"]
+        sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
+
+        def best(trial: TrialState) -> float:
+            values = (value for each in trial.trainings for value in each.curve.values())
+            return min((sign * each for each in values if math.isfinite(each)), default=math.inf)
+
+        rival = min(map(best, self._step.in_progress.values()), default=math.inf)
+        return sum(best(trial) < rival for trial in finished) >= self._keep
+
+    @property
+    def measures_costs(self) -> bool:
+        step = self._plan.step
+        return not step.reproducible and bool(step.time_budget or self._plan.rungs.timed)
+
+    @property
+    def asks_at_rungs(self) -> bool:
+        """Subtrials, fused trials and ranks always pause together. So do reproducible trials, as
+        timing would otherwise decide whether a script that resumes inexactly has to resume."""
+        plan, step = self._plan, self._plan.step
+        has_ranks = step.resources.nodes > 1 or (step.processes and not plan.works[0].is_subprocess)
+        return not (step.reproducible or plan.parts or plan.max_group_size > 1 or has_ranks)
+
+    def at_rung(self, trial: TrialState, now: float) -> events.TrialEvent | None:
+        index, self._choice = index_of(trial), (None, None)
+        promoter = self._choice_from(self._step.promotions_given, now, arrived=index).promoter
+        promotion = promoter.going_on(index)
+        is_new = self._step.costs is None or self._may_be_last(trial, trial.reached)
+        if promotion is None and is_new and self.measures_costs:
+            promotion = promoter.leading(index)
+        if promotion:
+            return events.TurnGiven(number=trial.number, until=promotion.until)
+        rule = planning.pruning_rule(self._plan)
+        if promoter.stops_losers and rule and not self._may_be_last(trial, trial.reached):
+            return events.PrunedAtRung(number=trial.number, pruned_by=rule)
+        return None
+
+    @property
+    def _waits_for_slots(self) -> bool:
+        """Whether a promotion is chosen only once a slot is free, since it depends on the time."""
+        return bool(self._plan.step.time_budget and self._step.costs)
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         return True
@@ -54,6 +113,13 @@ class PausingSearcher(Searcher):
         choice = self._choose(now)
         if self.reason_to_stop(now) or (choice and choice.promotion is None):
             return 0
+        if (
+            self._waits_for_slots
+            and choice
+            and choice.promotion
+            and choice.promotion.trial is not None
+        ):
+            return len(self._step.paused)
         # A promotion is recorded as soon as it is due, and then counts as a waiting trial.
         return 0 if self._exhausted else self._trials_left()
 
@@ -73,7 +139,7 @@ class PausingSearcher(Searcher):
         """The rung at which a trial first pauses. After an update or retry, it may be higher."""
         return self._next_rung(trial) if trial.attempts else trial.plan.first_rung
 
-    def promotion_events(self, now: float) -> Iterator[PromotionEvent]:
+    def promotion_events(self, now: float, *, has_slot: bool = False) -> Iterator[PromotionEvent]:
         yield from self._first_promotions()
         while not self.reason_to_stop(now) and (choice := self._choose(now)):
             if choice.promotion is None:
@@ -91,7 +157,9 @@ class PausingSearcher(Searcher):
             if needless:
                 for trial in needless:
                     yield self._pruning(trial, now)
-            elif choice.promotion.trial is None:
+            elif choice.promotion.trial is None or (
+                self._waits_for_slots and (self._step.waiting or not has_slot)
+            ):
                 return
             else:
                 number = self._by_index[choice.promotion.trial].number
@@ -101,23 +169,30 @@ class PausingSearcher(Searcher):
         """The next promotion, or `None` while an earlier one that it depends on is running."""
         step, is_late = self._step, self.is_out_of_time(now)
         counts = (step.promotions_given, len(step.trials), len(step.in_progress), len(step.paused))
-        key = (counts, self._plan, self._exhausted, is_late)
+        key = (
+            counts,
+            self._plan,
+            self._exhausted,
+            step.costs,
+            now if self._waits_for_slots else is_late,
+        )
         if key != self._choice[0]:
-            self._choice = (key, self._choose_anew(is_late))
+            self._choice = (key, self._choose_anew(now))
         return self._choice[1]
 
-    def _choose_anew(self, is_late: bool) -> _Choice | None:
+    def _choose_anew(self, now: float) -> _Choice | None:
         lag, given = self._plan.step.reproducible, self._step.promotions_given
         busy = [t.promotions[-1].position for t in self._step.in_progress.values() if t.promotions]
         if lag and min(busy, default=math.inf) <= given - lag:
             return None
-        choice = self._choice_from(given - lag + 1 if lag else given, is_late)
+        choice = self._choice_from(given - lag + 1 if lag else given, now)
         is_stuck = lag and not (choice.promotion or busy)
-        return self._choice_from(given, is_late) if is_stuck else choice
+        return self._choice_from(given, now) if is_stuck else choice
 
-    def _choice_from(self, position: int, is_late: bool) -> _Choice:
+    def _choice_from(self, position: int, now: float, arrived: int | None = None) -> _Choice:
         """Choose the next promotion as if those numbered `position` and up were still running."""
-        plan, pauses_at = self._plan, self._look_from(position)
+        plan, pauses_at = self._plan, self._look_from(position, arrived)
+        is_late = self.is_out_of_time(now)
         spent, longest, _ = self._epochs.totals()
         length = full_length(plan, longest)
         spent += sum(  # the epochs that the running trials will have reached
@@ -133,14 +208,35 @@ class PausingSearcher(Searcher):
             length=length,
             budget=spent if is_late else budget_of(plan),
             spent=spent,
+            may_go_on=self.asks_at_rungs,
+            arrived=arrived,
         )
-        promoter = Promoter(plan.rungs, state)
+        promoter = self._promoter(state, now)
         return _Choice(None if self._seen_at_target else promoter.next_promotion(), promoter)
 
-    def _look_from(self, position: int) -> dict[int, int | None]:
+    def _promoter(self, state: SearchState, now: float) -> Promoter:
+        plan, step = self._plan, self._step
+        if (costs := step.costs) is None or not self.measures_costs:
+            return Promoter(plan.rungs, state)
+        slots, parts = max(step.most_running, 1), len(plan.parts) or 1
+        rounds = math.ceil(parts / slots)  # of subtrials that have to take turns
+        timing = Timing(
+            restart=rounds * (costs.start + costs.save),
+            is_upper_bound=costs.includes_imports,
+            epoch=rounds * costs.epoch,
+            epoch_of=lambda index: rounds * seconds_per_epoch(self._by_index[index], costs),
+            slots=max(slots // parts, 1),
+            furthest=max((trial.reached for trial in step.running.values()), default=0),
+        )
+        if budget := plan.step.time_budget:
+            return DeadlinePromoter(plan.rungs, state, timing, budget, budget - step.elapsed(now))
+        return TimedPromoter(plan.rungs, state, timing)
+
+    def _look_from(self, position: int, arrived: int | None) -> dict[int, int | None]:
         """Update the standings as if the promotions numbered `position` and up were still running.
 
-        Returns the epoch at which each trial that is shown as running will pause.
+        Returns the epoch at which each trial that is shown as running will pause. The trial that
+        has `arrived` at its rung is shown as paused.
         """
         for trial in self._step.changed_since(self._standings_version):
             self._unsettled[index_of(trial)] = trial
@@ -153,7 +249,9 @@ class PausingSearcher(Searcher):
             if trial.status in ("unstarted", "running"):
                 unseen = unseen or list(trial.promotions[-1:])
             shown = self._shown(trial)
-            if unseen:
+            if index == arrived:
+                shown, unseen = dataclasses.replace(shown, status="paused"), []
+            elif unseen:
                 before, pauses_at[index] = unseen[0].before, unseen[-1].until
                 shown = dataclasses.replace(shown, status="running", performance={}, curve=before)
             elif all(each.position < lowest for each in trial.promotions):

@@ -52,6 +52,8 @@ class Searcher:
         self._at_target: set[int] = set()
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
+        self._shortest = 0
+        """The epochs of the shortest finished trial."""
         self._standings = Standings()
         self._standings_version = 0
         """The step's `version` when `_standings` was last updated."""
@@ -85,6 +87,8 @@ class Searcher:
         if shows_length and not self._is_outdated(trial):
             earlier = self._first_to_finish_at.get(trial.epoch, index_of(trial))
             self._first_to_finish_at[trial.epoch] = min(earlier, index_of(trial))
+        if trial.status == "finished":
+            self._shortest = min(self._shortest or trial.epoch, trial.epoch)
         if self._is_at_target(trial):
             self._at_target.add(index_of(trial))
 
@@ -126,7 +130,7 @@ class Searcher:
 
     def remaining(self, now: float) -> int | None:
         """How many trials are still to be proposed; `None` if that has no bound yet."""
-        if self._exhausted or self.reason_to_stop(now):
+        if self._exhausted or self.reason_to_stop(now) or self._is_too_late_to_start(now):
             return 0
         limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
         if self._at_target and (lag := self._plan.step.reproducible):
@@ -134,6 +138,13 @@ class Searcher:
             start, end = self._next_index, min(self._at_target) + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
+
+    def _is_too_late_to_start(self, now: float) -> bool:
+        """Whether the `time_budget` would stop a new trial, even one a third faster than usual."""
+        costs, budget = self._step.costs, self._plan.step.time_budget
+        if not (costs and budget and self._plan.rungs.timed and self._shortest):
+            return False
+        return self._step.elapsed(now) + (costs.start + self._shortest * costs.epoch) / 1.5 > budget
 
     def _trials_left(self) -> int | None:
         size = planning.search_size(self._run, self._plan)
@@ -239,11 +250,11 @@ class Searcher:
             if key in point
         }
 
-    def promotion_events(self, now: float) -> Iterator[PromotionEvent]:
+    def promotion_events(self, now: float, *, has_slot: bool = False) -> Iterator[PromotionEvent]:
         """Events that promote or prune the paused trials, and give new trials their first rung.
 
         Record each event before asking for the next. A pruner judges the mean of a trial's
-        subtrials, so they wait for one another at its rungs.
+        subtrials, so they wait for one another at its rungs. `has_slot` says that a slot is free.
         """
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
         for trial in sorted(self._step.paused.values(), key=index_of):
@@ -255,6 +266,20 @@ class Searcher:
                 yield events.TurnGiven(number=trial.number, until=until)
         if has_rungs:
             yield from self._first_promotions()
+
+    @property
+    def asks_at_rungs(self) -> bool:
+        """Whether a trial that reaches its rung waits for `at_rung`, before it saves and pauses."""
+        return False
+
+    def at_rung(self, trial: TrialState, now: float) -> events.TrialEvent | None:
+        """The promotion or the pruning of a running trial at its rung. With `None` it pauses."""
+        return None
+
+    @property
+    def measures_costs(self) -> bool:
+        step = self._plan.step
+        return bool(step.time_budget) and self._plan.rungs.timed
 
     def _first_promotions(self) -> Iterator[events.TurnGiven]:
         for trial in sorted(self._step.in_progress.values(), key=index_of):

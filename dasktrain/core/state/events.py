@@ -172,6 +172,16 @@ class PausingEnded(Event):
     message: str
 
 
+class CostsMeasured(Event):
+    """The median seconds that a search's attempts take to start, to pause, and for an epoch."""
+
+    start: float
+    save: float
+    epoch: float
+    includes_imports: bool
+    """Whether `start` is an upper bound, as only the first attempts of slots have been seen."""
+
+
 class StepDisplaced(Event):
     """Other steps took all the step's slots. Its `time_budget` clock stops until a trial starts."""
 
@@ -212,7 +222,10 @@ class TrialPlanned(Event):
 
 
 class TurnGiven(TrialEvent):
-    """A promotion in a search that pauses: the trial and its subtrials may run up to a rung."""
+    """A promotion in a search that pauses: the trial and its subtrials may run up to a rung.
+
+    A trial that is promoted as it reaches its rung goes on in the same attempt.
+    """
 
     until: int | None
     """The trial pauses at its first report from this epoch on. With `None` it runs to its end."""
@@ -222,6 +235,12 @@ class TrialPaused(TrialEvent):
     """The trial has reached its rung, and waits there with its checkpoint but without a slot."""
 
     time: float
+
+
+class PrunedAtRung(TrialEvent):
+    """A running trial has lost at its rung, and is to end there, as a resume would cost too much."""
+
+    pruned_by: str
 
 
 class AttemptStarted(TrialEvent):

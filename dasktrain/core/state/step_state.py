@@ -44,12 +44,19 @@ class StepState:
     """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
     promotions_given: int = 0
+    costs: events.CostsMeasured | None = None
+    costs_measured_at: int = 0
+    """The number of `attempts` when `costs` were measured."""
+    attempts: int = 0
+    most_running: int = 0
+    """The most trials and subtrials that have run at once under the present master."""
     version: int = 0
     """Goes up with every event, so that views render only the steps that have changed."""
     spent: float = 0.0
     """The seconds that count against `time_budget`, up to `last_time`."""
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
+    _slots: set[str] = field(default_factory=set, repr=False)
     _absent: frozenset[int] = field(default=frozenset(), repr=False)
     """The numbers in `set_aside`, frozen at `StepOpened` so that all `Rivals` share one set."""
     _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
@@ -83,6 +90,8 @@ class StepState:
                 self.gpus = event.gpus
             case events.PausingEnded():
                 self.pausing_has_ended = True
+            case events.CostsMeasured():
+                self.costs, self.costs_measured_at = event, self.attempts
             case events.StepEnded():
                 self.status, self.message = event.status, event.message
                 self.end_time, self.kept = event.time, event.kept
@@ -118,6 +127,11 @@ class StepState:
         if subject.parts and trial.status in ("paused", "finished"):
             trial.curve = trial.curve_of(self.objective) | trial.curve
         self._sort_by_status(trial, subject)
+        if isinstance(event, events.AttemptStarted):
+            subject.attempts[-1].is_first_of_slot = event.slot not in self._slots
+            self._slots.add(event.slot)
+            self.attempts += 1
+            self.most_running = max(self.most_running, len(self.running))
         time = vars(event).get("time")
         if time is not None and (self.running or self.last_time is not None):
             self._advance_clock(time)
@@ -177,7 +191,9 @@ class StepState:
         self._changed_at = {}
         for trial in self.trials.values():
             self._sort_by_status(trial)
-        self.kept, self.last_time = [], None
+        self.kept, self.last_time, self.most_running, self._slots = [], None, 0, set()
+        if event.revision != self.revision:  # the update may have changed how long training takes
+            self.costs, self.costs_measured_at = None, 0
         self.pausing_has_ended &= event.revision == self.revision  # an update may have fixed it
         self.revision, self.status, self.message = event.revision, "running", None
         self.start_time, self.end_time = self.start_time or event.time, None

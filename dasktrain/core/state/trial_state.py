@@ -37,6 +37,11 @@ class WeightsFate(Enum):
     """Removed, and retraining has failed."""
 
 
+class Moment(NamedTuple):
+    time: float
+    epoch: int
+
+
 @dataclass(slots=True)
 class Attempt:
     """One interval in which a trial ran on one slot."""
@@ -58,6 +63,11 @@ class Attempt:
     """The event with which the attempt ended its trial, kept even if the trial runs again."""
     other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
     """For a trial over several nodes: the host, devices and slot on each node but the first."""
+    from_epoch: int = 0
+    first_report: Moment | None = None
+    last_report: Moment | None = None
+    is_first_of_slot: bool = False
+    """Whether the attempt had to wait for the imports and the data that later ones share."""
 
 
 class Promotion(NamedTuple):
@@ -296,6 +306,8 @@ class TrialState:
                 self.environments += (event,)
             case events.Reported():
                 self._add_report(event)
+            case events.PrunedAtRung():
+                self.pruned_by = event.pruned_by
             case events.Progressed():
                 self.attempts[-1].progress = event
             case events.SilenceSeen():
@@ -396,12 +408,16 @@ class TrialState:
         if self.checkpoint and self.checkpoint.position.flaw:
             self.checkpoint = None
         saved, self.is_as_resumed = self.checkpoint, self.checkpoint is not None
+        self.attempts[-1].from_epoch = saved.position.epoch if saved else 0
         self.environments = self.environments if saved else ()
         if saved is None or self.work.rewinds_history:
             self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
 
     def _add_report(self, event: events.Reported) -> None:
         self.is_as_resumed = False
+        for attempt in self.attempts[-1:]:
+            attempt.last_report = Moment(event.time, event.epoch)
+            attempt.first_report = attempt.first_report or attempt.last_report
         # A trial that ignores its checkpoint reports the earlier epochs again.
         while self.history and self.epoch > event.epoch:
             self.history.pop()

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 
 from dasktrain.core import planning
 from dasktrain.core.opening import opening
+from dasktrain.core.search.costs import measured
 from dasktrain.core.search.pausing import PausingSearcher
 from dasktrain.core.search.searching import Searcher
 from dasktrain.core.slots import Lease, ResourceRequest, Slot
@@ -86,6 +87,11 @@ class StepDecisions:
     def judges_reports(self) -> bool:
         """Whether a trial has to wait for the pruner's decision after each report."""
         return self._searcher is not None and self._searcher.judges_reports
+
+    @property
+    def asks_at_rungs(self) -> bool:
+        """Whether a trial that reaches its rung has to wait for `at_rung`."""
+        return self._searcher is not None and self._searcher.asks_at_rungs
 
     # Handing out trials
 
@@ -175,7 +181,7 @@ class StepDecisions:
         if planned := searcher.propose(now):
             self._emit(planned)
             searcher.note_planned(self.state.trials[planned.number])
-        self._promote_due(now)
+        self._promote_due(now, has_slot=True)
 
     def _first_waiting(
         self, searcher: Searcher, passed: Container[TrialState], now: float
@@ -183,9 +189,11 @@ class StepDecisions:
         waiting = (trial for _, trial in sorted(self.state.waiting.items()) if trial not in passed)
         return next((trial for trial in waiting if searcher.may_start(trial, now)), None)
 
-    def _promote_due(self, now: float) -> None:
+    def _promote_due(self, now: float, *, has_slot: bool = False) -> None:
         """Record the promotions and prunings that are due after a trial is planned or stops."""
-        for event in self._searcher.promotion_events(now) if self._searcher else ():
+        for event in (
+            self._searcher.promotion_events(now, has_slot=has_slot) if self._searcher else ()
+        ):
             if isinstance(event, events.TrialEnded):
                 self._end_alone(self.state.trials[event.number], event)
             else:
@@ -261,9 +269,28 @@ class StepDecisions:
     def checkpoint(self, trial: TrialState, checkpoint: Checkpoint) -> None:
         self._emit(event_for(trial.number, trial.checkpoint, checkpoint, trial.part))
 
+    def at_rung(self, trial: TrialState, now: float) -> None:
+        """Promote or prune a trial that has reported at its rung. If neither, it is to pause."""
+        if self._searcher and trial.until and trial.until <= trial.reached and not trial.pruned_by:
+            self._measure_costs()
+            if event := self._searcher.at_rung(trial, now):
+                self._emit(event)
+
+    def _measure_costs(self) -> None:
+        """Record the costs, at first when they change, and then each time the attempts double."""
+        state, known = self.state, self.state.costs
+        is_due = (
+            not known or known.includes_imports or state.attempts >= 2 * state.costs_measured_at
+        )
+        if is_due and self._searcher and self._searcher.measures_costs:
+            costs = measured(state)
+            if costs and not (known and known.includes_imports and costs.includes_imports):
+                self._emit(costs)
+
     def pause(self, trial: TrialState, now: float) -> None:
         """Record that the trial has stopped at its rung."""
         self._emit(events.TrialPaused(**trial.ids, time=now))
+        self._measure_costs()
         self._aggregate(trial.composite, now)
         self._promote_due(now)
 
@@ -314,6 +341,8 @@ class StepDecisions:
 
     def end(self, trial: TrialState, event: events.TrialEnded | events.TrialReused) -> None:
         self._end_alone(trial, event)
+        if len(trial.history) > 1:
+            self._measure_costs()
         self._aggregate(trial.composite, event.time)
         self._promote_due(event.time)
 

@@ -10,7 +10,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import EarlyEnd, Paused, Stopped, TrialError
@@ -145,6 +145,9 @@ class _RankChannel:
         ):
             time.sleep(_POLL_SECONDS)
         return store.get(key) if store.check([key]) else b""
+
+    def ask_at_rung(self) -> NoReturn:
+        raise AssertionError("ranks pause at each rung")
 
     def commit(self, commit: Commit) -> None:
         self._rank.call("commit", commit)

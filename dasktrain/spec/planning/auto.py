@@ -78,7 +78,7 @@ def best_rungs(works: Sequence[Work]) -> dict[str, Any]:
 
 
 def best_pruner(*, can_pause: bool, rungs: dict[str, Any]) -> dict[str, Any]:
-    return ({"type": "asha", "pause": True} if can_pause else {"type": "asha"}) | rungs
+    return {"type": "asha"} | ({"pause": True} if can_pause else {}) | rungs | {"timed": True}
 
 
 def best_sampler(*, pauses: bool, objectives: int) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class AshaSettings(Settings):
     """The maximum number of paused trials per rung, which bounds the checkpoints on disk."""
     adaptive: bool = False
     """Whether long trials skip the lowest rungs, and are compared by means of their reports."""
+    timed: bool = False
+    """Whether the measured cost of a restart decides where trials pause, and whether they do."""
 
 
 SAMPLERS: dict[str, type[Settings]] = {

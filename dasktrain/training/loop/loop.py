@@ -231,8 +231,9 @@ class Loop:
 
     def _checkpoint(self, interval: Interval) -> None:
         """After an interval: pause at a rung, stop if asked to, or save if a checkpoint is due."""
-        pause_at = self._job.assignment.pause_at or math.inf
-        if interval.is_validated and self._state.epoch >= pause_at:
+        assignment, sink = self._job.assignment, self._sink
+        pause_at = sink.pause_at if sink and assignment.asks_at_rungs else assignment.pause_at
+        if interval.is_validated and self._state.epoch >= (pause_at or math.inf):
             self._save_and_wait("paused")
             self._state.exit_hooks.call("paused")
             self._setup.replica.gather(None)  # no rank exits until the checkpoint is stored

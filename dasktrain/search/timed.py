@@ -1,0 +1,157 @@
+"""Promotions by the clock, for a search that has measured what a restart and an epoch cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dasktrain.search.asha import epoch_of, rung_after
+from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.spec.schema.algorithms import AshaSettings
+
+_NEGLIGIBLE_SECONDS = 0.5
+"""A quicker restart counts as free, so that the noise of short times changes no decision."""
+_MOST_EPOCHS_FOR_A_RESTART = 3
+"""If a restart costs more, pausing makes a given number of trials slower than plain ASHA."""
+_RESTARTS_PER_RUNG = 1 / 10
+"""A rung is skipped if reaching the next one costs at most this share of a restart."""
+_FINAL_SHARE = 0.2
+"""The share of a time budget in which no trial begins, unless one full trial takes longer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """What a search has measured. Times are in seconds."""
+
+    restart: float
+    """The cost of pausing a trial and resuming it."""
+    is_upper_bound: bool
+    """Whether `restart` includes imports that a slot pays for only once."""
+    epoch: float
+    epoch_of: Callable[[int], float]
+    """The cost of an epoch of the trial with this number."""
+    slots: int
+    """How many trials can run at once."""
+    furthest: int
+    """The last epoch that a running trial has reported."""
+
+
+class TimedPromoter(Promoter):
+    """Under `timed`, avoids restarts that cost more than the epochs that they would save."""
+
+    def __init__(self, settings: AshaSettings, state: SearchState, timing: Timing) -> None:
+        super().__init__(settings, state)
+        self._timing = timing
+        is_free = timing.restart < _NEGLIGIBLE_SECONDS or not settings.timed
+        self._restart = 0 if is_free else timing.restart / timing.epoch
+        """The cost of a restart, in epochs."""
+        self._length = self._state.length or max(timing.furthest, self._furthest, 1)
+        """The epochs of a full trial, or the least that they can be."""
+
+    @property
+    def stops_losers(self) -> bool:
+        return self._avoids_resumes and not self._timing.is_upper_bound
+
+    @property
+    def _avoids_resumes(self) -> bool:
+        return self._restart > _MOST_EPOCHS_FOR_A_RESTART and self._state.may_go_on
+
+    def going_on(self, number: int) -> Promotion | None:
+        """Also lets a trial go on that will probably be promoted later, at the cost of a restart,
+        and a leader whose slot has nothing else to do."""
+        if (due := self.next_promotion()) and due.trial == number:
+            return due
+        trial, rung = self._state.trials[number], self._rung_of(number)
+        if rung is None or not self._settings.timed or not self._is_exploring:
+            return None
+        promotion, places = (
+            self._promotion(trial),
+            rung.arrived // self._factor if self._restart else 0,
+        )
+        # A leader among few rivals is overtaken about twice as often as not.
+        at_risk = 2 * ((self._stop(promotion.until) or self._length) - epoch_of(trial))
+        if self._avoids_resumes or self._restart > at_risk or due is None:
+            places = max(places, self._state.keep)
+        is_affordable = self._affords(promotion, sum(self._final_costs()))
+        return promotion if rung.ahead < places and is_affordable else None
+
+    @property
+    def _is_exploring(self) -> bool:
+        return True
+
+    def _exploring(self) -> Iterator[Promotion]:
+        for promotion in super()._exploring():
+            if promotion.trial in (None, self._state.arrived) or not self._avoids_resumes:
+                yield promotion
+
+    def _final(self) -> Promotion | None:
+        return None if self.stops_losers else super()._final()
+
+    def _until(self, epoch: int) -> int | None:
+        """Skips the rungs that come so soon after a start that little is saved by stopping there."""
+        cheap = 0 if self._timing.is_upper_bound else self._restart * _RESTARTS_PER_RUNG
+        latest = min(cheap, self._length / self._settings.reduction_factor)
+        while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
+            epoch = rung
+        return super()._until(epoch)
+
+
+class DeadlinePromoter(TimedPromoter):
+    """Plans for a time budget: explores for as long as the best trials can still finish after it.
+
+    From then on, each free slot takes the paused trial that ranks best at its rung, among those
+    that can finish in time. A slot for which there is none is given up.
+    """
+
+    def __init__(
+        self, settings: AshaSettings, state: SearchState, timing: Timing, budget: float, left: float
+    ) -> None:
+        super().__init__(settings, state, timing)
+        self._budget, self._left = budget, left
+
+    @property
+    def _avoids_resumes(self) -> bool:
+        return False  # in the final phase, resuming a good trial costs no more than a new one
+
+    def next_promotion(self) -> Promotion | None:
+        exploring = self._explore() if self._is_exploring else None
+        return self._learn_length() or exploring or self._finalist() or self._required_by_keep()
+
+    @property
+    def _factor(self) -> int:
+        return 3 * self._settings.reduction_factor
+
+    @property
+    def _is_exploring(self) -> bool:
+        timing = self._timing
+        full = self._seconds(None, self._length)
+        final = max(math.ceil(self._state.keep / timing.slots) * full, _FINAL_SHARE * self._budget)
+        return self._left > self._seconds(None, self._stop(self._until(0))) + final
+
+    def _learn_length(self) -> Promotion | None:
+        """One trial runs to its end early, since the plan needs the length of a trial."""
+        state = self._state
+        is_due = self._budget - self._left >= self._budget / (3 * self._timing.slots)
+        if state.length or not is_due or None in state.pauses_at.values():
+            return None
+        return self._finish_leader()
+
+    def _finalist(self) -> Promotion | None:
+        rungs = sorted(reversed(self._rungs), key=lambda rung: rung.ahead)
+        leaders = [rung.waiting[0] for rung in rungs if rung.waiting]
+        options = [self._promotion(trial) for trial in (*leaders, *self._unjudged())]
+        options += [Promotion(None, self._until(0))] if self._state.may_begin else []
+        in_time = (
+            each for each in options if self._seconds(each.trial, self._length) <= self._left
+        )
+        return next((each for each in in_time if self._affords(each, 0)), None)
+
+    def _seconds(self, number: int | None, until: int) -> float:
+        """How long a paused trial, or with `None` a new one, takes to reach an epoch."""
+        timing = self._timing
+        if number is None:
+            return timing.restart + until * timing.epoch
+        start = 0 if number == self._state.arrived else timing.restart
+        epochs = max(until - epoch_of(self._state.trials[number]), 1)
+        return start + epochs * timing.epoch_of(number)
