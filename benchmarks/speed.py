@@ -19,14 +19,17 @@ from benchmarks import (
     isolation,
     races,
     scale,
+    scripts,
     serving,
     sharing,
 )
+from benchmarks.against import against
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, versions
 
 CASES = {
+    "scripts": scripts.scripts,
     "startup": races.startup,
     "empty": races.empty,
     "isolation": isolation.isolation,
@@ -72,6 +75,7 @@ def _arguments() -> argparse.Namespace:
         metavar="CONTESTANT,...",
         help=f"of {', '.join(NAMES)}",
     )
+    parser.add_argument("--against", metavar="COMMIT", help="only compare with it, in minutes")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the benchmark")
     arguments = parser.parse_args()
     if arguments.runs < 1:
@@ -87,6 +91,9 @@ def main() -> int:
     )  # so that SIGTERM cleans up as Ctrl-C does
     say = functools.partial(print, end="\n\n", flush=True)
     contestants = [who for who in NAMES if who not in arguments.without]
+    cases = {name: CASES[name] for name in arguments.only}
+    if arguments.against:
+        cases, contestants = {"against": functools.partial(against, arguments.against)}, []
     if set(RAYS) & set(contestants) and (reason := why_ray_cannot_run()):
         say(f"Ray Tune is skipped: {reason}.")
         contestants = [who for who in contestants if who not in RAYS]
@@ -98,10 +105,10 @@ def main() -> int:
 
     setup = races.Setup(runs=arguments.runs, quick=arguments.quick, contestants=contestants)
     status = 0
-    for case in arguments.only:
+    for case, measure in cases.items():
         began, stolen = time.monotonic(), stolen_seconds()
         try:
-            table = CASES[case](setup)
+            table = measure(setup)
         except Unmeasurable as error:
             say(f"**The case `{case}` has no result:** {error}")
             status = 1

@@ -9,14 +9,11 @@ from benchmarks.search_quality.episodes import compare_on_episodes
 from benchmarks.search_quality.landscapes import compare_samplers
 from benchmarks.search_quality.proposal_time import time_proposals
 from benchmarks.search_quality.replays import compare_on_curves
-from benchmarks.search_quality.scores import Scores
 from benchmarks.tables import progress, versions
 
 
 def _curves(arguments: argparse.Namespace) -> str:
-    tables, scores = read_tables(arguments.curves), Scores(arguments.scores)
-    budgets = (60, 80, 100) if arguments.quick else (250, 500, 1000)
-    return compare_on_curves(tables, arguments.seeds or 8, budgets, scores)
+    return compare_on_curves(read_tables(arguments.curves), arguments.seeds or 8)
 
 
 def _episodes(arguments: argparse.Namespace) -> str:
@@ -51,7 +48,6 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.search_quality", description=__doc__)
     add = parser.add_argument
     add("--curves", type=Path, metavar="FOLDER", help="holds taskset/, lcbench/ or both")
-    add("--scores", type=Path, metavar="FILE", help="keeps the replays' scores, to resume later")
     add("--only", choices=list(_PARTS), help="tpe: test functions; asha: real training")
     add("--seeds", type=int, help="how many (curves: 8, episodes: 40, tpe: 20, asha: 10)")
     add("--quick", action="store_true", help="tiny sizes, to try the benchmark")

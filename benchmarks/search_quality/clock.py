@@ -50,7 +50,7 @@ class Replayed:
 
 
 def replay(tuner: Tuner, slots: int, start: int, most_ticks: float = math.inf) -> Replayed:
-    """Run until the tuner is done, or is cut off at `most_ticks`. Each start takes `start` ticks."""
+    """Run until the tuner is done, or is cut off at `most_ticks`. A start takes `start` ticks."""
     done, best = Replayed([]), math.inf
     busy: dict[int, tuple[Training, int]] = {}
 

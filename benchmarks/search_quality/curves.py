@@ -67,15 +67,19 @@ class CurveTable:
 
     def row(self, index: int) -> Row:
         true = self._true_losses
-        regret = (true[index] - true.min()) / (np.median(true) - true.min())
+        regret = (true[index] - self._best) / (self._median - self._best)
         return Row(self.losses[index].tolist(), float(self._scores[index]), float(regret))
 
     def with_noise(self) -> "CurveTable":
         """The same trainings, with several noisy reports for each epoch."""
         clean = np.repeat(self.losses, _NOISY_REPORTS_PER_EPOCH, axis=1)
-        deviation = _NOISE * (np.median(self._true_losses) - self._true_losses.min())
+        deviation = _NOISE * (self._median - self._best)
         noisy = clean + np.random.default_rng(0).normal(0, deviation, clean.shape)
         return CurveTable(f"{self.family}, noisy", f"{self.name}, noisy", self.points, noisy, clean)
+
+    def reversed(self) -> "CurveTable":
+        """A task on which the best settings of this one are the worst."""
+        return CurveTable(self.family, self.name, self.points, -self._scores[:, None])
 
     @cached_property
     def _scores(self) -> Array:
@@ -84,6 +88,14 @@ class CurveTable:
     @cached_property
     def _true_losses(self) -> Array:
         return self._scored(self.losses if self.without_noise is None else self.without_noise)
+
+    @cached_property
+    def _best(self) -> float:
+        return float(self._true_losses.min())
+
+    @cached_property
+    def _median(self) -> float:
+        return float(np.median(self._true_losses))
 
     def _scored(self, losses: Array) -> Array:
         """Each row's best loss or, if reports are noisy, the mean of its last few."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from benchmarks.search_quality.clock import Training
@@ -47,6 +47,11 @@ class DasktrainTuner:
         self.decisions = open_search(seed, space=space, **work, **keys)
         self._lookup = Lookup(table)
         self._trainings: dict[int, Training] = {}
+
+    def learn(self, name: str, results: Iterable[tuple[Iterable[float], float]]) -> None:
+        """Copy in the points and scores of an earlier search, which `learn_from` names."""
+        named = [(dict(zip(self._keys, map(float, x), strict=True)), cost) for x, cost in results]
+        self.decisions.state.apply(events.EarlierRunCopied(name=name, results=named))
 
     def start(self, slot: int, tick: int) -> Training | None:
         trial = self.decisions.next_trial(None, now := tick * TICK_SECONDS)

@@ -1,99 +1,161 @@
-"""Replaying tables of learning curves with every method."""
+"""Replaying tables of learning curves by the clock, with `auto` and with Optuna."""
 
+import dataclasses
+import functools
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
-from benchmarks.search_quality import syne_tuner
+from benchmarks.search_quality import methods
 from benchmarks.search_quality.curves import TASKSET, CurveTable
-from benchmarks.search_quality.methods import AUTO, OPTUNA, SYNE_TUNE, VARIANTS
-from benchmarks.search_quality.scores import Method, Scores
+from benchmarks.search_quality.methods import OPTUNA, Cell, Result
 from benchmarks.tables import progress, table
 
-SLOTS = (1, 8)
-_MORE_SEEDS_ALONE = 3
-"""The factor on the number of seeds for a family that has only one table."""
+Found = TypeVar("Found")
+
+_TIMES = {1: 500, 8: 150, 32: 100}
+"""The time budget on each number of slots, in epochs, for trials of 50."""
+_STARTS = (0, 2, 10)
+_HEADLINE = (8, 2)
+_MORE_SEEDS = 3
+"""The factor on the number of seeds for the searches that are quick to replay, or matter most."""
+_LIMITS = ({"trials": 100}, {"epoch_budget": 500})
 
 
 class Mean(NamedTuple):
-    regret: float
+    value: float
     error: float
     """The standard error over seeds, given the tables."""
-    ticks: float
+
+    @classmethod
+    def of(cls, by_table: Sequence[Sequence[float]]) -> "Mean":
+        variances = (statistics.variance(values) / len(values) for values in by_table)
+        value = statistics.fmean(map(statistics.fmean, by_table))
+        return cls(value, math.sqrt(sum(variances)) / len(by_table))
 
     def __str__(self) -> str:
-        return f"{self.regret:.3f} ± {self.error:.3f}"
+        return f"{self.value:.3f} ± {self.error:.3f}"
 
 
-Means = dict[tuple[str, int, int], Mean]
-"""The mean results, by method name, number of slots and budget."""
+def compare_on_curves(tables: Sequence[CurveTable], seeds: int) -> str:
+    """Every second TaskSet task, by name, was used for tuning, and is left out here."""
+    of_taskset = [each for each in tables if each.family == TASKSET]
+    tuned_on, tasks = of_taskset[::2], of_taskset[1::2]
+    others = [[each] for each in tables if each.family != TASKSET]
+    with ProcessPoolExecutor() as pool:
+        replays, parts = _Replays(pool, seeds), []
+        if tasks:
+            parts += [replays.grid(tasks), replays.learning(tasks, tuned_on)]
+        noisy = [[each.with_noise() for each in tasks]] if tasks else []
+        return "\n\n".join([*parts, replays.variants(tasks, [*others, *noisy])])
 
 
-def compare_on_curves(
-    tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
-) -> str:
-    methods, parts = [AUTO, *VARIANTS, *OPTUNA], []
-    if syne_tuner.is_installed():
-        methods.append(SYNE_TUNE)
-    else:
-        parts.append("Syne Tune is not installed, so it is left out.")
-    for family in dict.fromkeys(each.family for each in tables):
-        members = [each for each in tables if each.family == family]
-        count = seeds * (_MORE_SEEDS_ALONE if len(members) == 1 else 1)
-        means: Means = {}
-        for method in methods:
-            if family == TASKSET or not method.is_aside:
-                progress(f"{family}: {method.name}")
-                means |= _measure(method, members, count, budgets, scores)
-        parts += [f"{family}, {count} seeds on each table:", _table(means, budgets)]
-        if family == TASKSET:
-            parts += ["Their time, in epochs of one slot:", _table_of_times(means, budgets)]
-    return "\n\n".join(parts)
+@dataclasses.dataclass
+class _Replays:
+    pool: ProcessPoolExecutor
+    seeds: int
 
+    def grid(self, tasks: Sequence[CurveTable]) -> str:
+        rows = []
+        for slots, start in itertools.product(_TIMES, _STARTS):
+            is_close = slots == 1 or (slots, start) == _HEADLINE
+            seeds = self.seeds * (_MORE_SEEDS if is_close else 1)
+            cell = _cell(slots, start, tasks[0])
+            ours = [self._ours(tasks, seeds, cell, as_function=kind) for kind in (False, True)]
+            rows.append([slots, start, cell.time, *self._beside_optuna(tasks, cell, ours)])
+        heading = ["slots", "a start", "budget", "the trainer", "a function"]
+        return table([*heading, *_SHARED_COLUMNS], rows)
 
-def _measure(
-    method: Method, tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
-) -> Means:
-    if method.is_slow:
-        seeds, budgets = math.ceil(seeds / 2), budgets[:1]
-    elif method.is_aside:
-        budgets = budgets[:-1]
-    means = {}
-    for slots, budget in itertools.product(SLOTS[:1] if method.is_aside else SLOTS, budgets):
-        # A method that keeps a budget needs a search for each, and the longest is slow.
-        is_halved = method.keeps_budget and not method.is_aside and budget == budgets[-1]
-        own_seeds = range(math.ceil(seeds / 2) if is_halved else seeds)
-        together = [budget] if method.keeps_budget else budgets
-        found = [
-            [scores.of(method, each, slots, seed, together)[budget] for seed in own_seeds]
-            for each in tables
+    def variants(self, tasks: Sequence[CurveTable], others: Sequence[Sequence[CurveTable]]) -> str:
+        """A function on eight slots, with starts of two epochs, on other curves or limits."""
+        searches: list[tuple[Sequence[CurveTable], dict[str, int] | None]] = []
+        searches += [(each, None) for each in others]
+        searches += [(tasks, limit) for limit in _LIMITS if tasks]
+        rows = []
+        for tables, limit in searches:
+            cell, seeds = _cell(*_HEADLINE, tables[0]), self.seeds * _MORE_SEEDS // len(tables)
+            ours = self._ours(tables, max(seeds, 2), cell, as_function=True, limit=limit)
+            if limit:
+                cell = dataclasses.replace(cell, time=0)
+            name = ", ".join([tables[0].family, *(f"{k}: {v}" for k, v in (limit or {}).items())])
+            rows.append([name, *self._beside_optuna(tables, cell, [ours])])
+        return table(["curves", "a function", *_SHARED_COLUMNS], rows)
+
+    def learning(self, tasks: Sequence[CurveTable], related: Sequence[CurveTable]) -> str:
+        """The trainer on one slot, after 100 random trials of another task."""
+        sources = {
+            "none": [None] * len(tasks),
+            "a related task": related,
+            "the same task, ranked in reverse": [each.reversed() for each in tasks],
+        }
+        rows = []
+        for name, earlier in sources.items():
+            progress(f"learn_from: {name}")
+            rows.append([name])
+            for share in (0.4, 1):
+                cell = _cell(1, 2, tasks[0])
+                cell = dataclasses.replace(cell, time=round(share * cell.time))
+                found = [
+                    self._ours([task], self.seeds * 2, cell, as_function=False, earlier=source)[0]
+                    for task, source in zip(tasks, earlier, strict=False)
+                ]
+                rows[-1].append(str(_regret(found)))
+        return table(["`learn_from`", "4 trials' time", "10 trials' time"], rows)
+
+    def _ours(
+        self, tables: Sequence[CurveTable], seeds: int, cell: Cell, **keys: Any
+    ) -> list[list[Result]]:
+        progress(f"{tables[0].family}: {cell}")
+        return self._each(functools.partial(methods.dasktrain, cell=cell, **keys), tables, seeds)
+
+    def _each(
+        self, search: Callable[..., Found], tables: Sequence[CurveTable], seeds: int
+    ) -> list[list[Found]]:
+        found = [[self.pool.submit(search, t, seed) for seed in range(seeds)] for t in tables]
+        return [[future.result() for future in of_table] for of_table in found]
+
+    def _beside_optuna(
+        self, tables: Sequence[CurveTable], cell: Cell, ours: Sequence[list[list[Result]]]
+    ) -> list[object]:
+        """Optuna gets the cell's time or, seed by seed, the time that `auto` took if longer."""
+        times = [
+            [
+                max(cell.time, *(each.time for each in of_seed))
+                for of_seed in zip(*of_table, strict=True)
+            ]
+            for of_table in zip(*ours, strict=True)
         ]
-        regrets = [[score.regret for score in of_table] for of_table in found]
-        means[method.name, slots, budget] = Mean(
-            statistics.fmean(map(statistics.fmean, regrets)),
-            _standard_error(regrets),
-            statistics.fmean(score.ticks for of_table in found for score in of_table),
-        )
-    return means
+        longest = dataclasses.replace(cell, time=math.ceil(max(map(max, times))))
+        theirs = {}
+        for sampler, pruner in OPTUNA:
+            search = functools.partial(methods.optuna, cell=longest, sampler=sampler, pruner=pruner)
+            regrets = [
+                [
+                    methods.regret_at(done, time * each.reports_per_epoch)
+                    for done, time in zip(*pairs, strict=True)
+                ]
+                for each, *pairs in zip(
+                    tables, self._each(search, tables, len(times[0])), times, strict=True
+                )
+            ]
+            theirs[f"{sampler}, {pruner}"] = Mean.of(regrets)
+        best = min(theirs, key=theirs.__getitem__)
+        results = [result for found in ours for of_table in found for result in of_table]
+        ended = f"{max(r.time for r in results) / cell.time:.0%}" if cell.time else ""
+        shares = [f"{statistics.fmean(each):.0%}" for each in list(zip(*results, strict=True))[2:]]
+        return [*map(_regret, ours), theirs[best], best, ended, *shares]
 
 
-def _standard_error(by_table: Sequence[Sequence[float]]) -> float:
-    variances = (statistics.variance(values) / len(values) for values in by_table)
-    return math.sqrt(sum(variances)) / len(by_table)
+_SHARED_COLUMNS = ("Optuna's best", "which is", "latest end", "busy", "given up")
 
 
-def _table(means: Means, budgets: Sequence[int]) -> str:
-    searches = sorted(dict.fromkeys(key[:2] for key in means), key=lambda search: search[1])
-    rows = [[*search, *(means.get((*search, b), "") for b in budgets)] for search in searches]
-    return table(["method", "slots", *(f"{budget:,} epochs" for budget in budgets)], rows)
+def _cell(slots: int, start: int, like: CurveTable) -> Cell:
+    epochs = like.reports // like.reports_per_epoch
+    return Cell(slots, start, _TIMES[slots] * epochs // 50)
 
 
-def _table_of_times(means: Means, budgets: Sequence[int]) -> str:
-    slots = SLOTS[-1]
-    rows = [
-        [method.name, slots, *(f"{means[method.name, slots, b].ticks:.0f}" for b in budgets)]
-        for method in (AUTO, OPTUNA[0])
-    ]
-    return table(["method", "slots", *(f"{budget:,} epochs" for budget in budgets)], rows)
+def _regret(found: Iterable[Sequence[Result]]) -> Mean:
+    return Mean.of([[result.regret for result in of_table] for of_table in found])

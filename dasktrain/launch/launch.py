@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dasktrain import disk
+from dasktrain.core.search.earlier import uncopied_runs
 from dasktrain.core.state.events import PipelineStored
 from dasktrain.core.state.run_state import Inputs, RunState
+from dasktrain.core.state.step_state import StepState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission
 from dasktrain.launch.admission import Drift
@@ -36,6 +38,7 @@ from dasktrain.spec.planning.auto import describe_settled
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.track import require_mlflow
 from dasktrain.store import registry, uploads
+from dasktrain.store.earlier_runs import read_earlier_run
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
@@ -64,6 +67,8 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
     candidate = prepare(source, None)
     if candidate.inputs({}).pipeline.track:
         require_mlflow()
+    for plan in candidate.plans.values():
+        _check_earlier_runs(plan, None, candidate.source.project)
     return candidate, asyncio.run(in_runner())
 
 
@@ -154,6 +159,10 @@ class _Launch:
         options = admission.resolved_options(self._request, run, is_copy=is_copy)
         gpu_ids = offered_gpus(options.gpu_ids) if options.runs_trials else ()
         unfinished = _unfinished_steps(run, inputs, change)
+        redone = change and (inputs.plans if change.restart else change.redo)
+        for plan in unfinished:
+            step = run.steps.get(plan.name) if run and plan.name not in (redone or ()) else None
+            _check_earlier_runs(plan, step, Path(inputs.stored.project))
 
         # Check: try new code in a runner, and see that the steps can get their nodes.
         self._catch_signals()
@@ -307,6 +316,11 @@ def _exit_if_busy(number: int, _: object) -> None:
 
     signal.signal(signal.SIGALRM, leave)
     signal.alarm(signal.alarm(0) or _BUSY_EXIT_SECONDS)
+
+
+def _check_earlier_runs(plan: StepPlan, step: StepState | None, project: Path) -> None:
+    for name in uncopied_runs(step, plan):
+        read_earlier_run(name, plan, project)
 
 
 def _unfinished_steps(

@@ -12,12 +12,13 @@ from typing import Any
 from dasktrain import disk
 from dasktrain.core import planning
 from dasktrain.core.cause import cause
+from dasktrain.core.search.earlier import uncopied_runs, within
 from dasktrain.core.slots import Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.diagnostics import unused_checkpoint
-from dasktrain.errors import RunFailed
+from dasktrain.errors import InputError, RunFailed
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
@@ -32,8 +33,9 @@ from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.project.snapshot import source_reader
 from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.store.earlier_runs import read_earlier_run
 from dasktrain.store.models import repair
-from dasktrain.views.plans import describe_step, in_words
+from dasktrain.views.plans import count, describe_step, in_words
 from dasktrain.views.result_files import publish_models
 from dasktrain.worker.preloading import preload_for
 
@@ -201,9 +203,16 @@ class StepRun:
         return None
 
     async def _until_the_end(self) -> events.StepEnded:
+        stored, plan = self._recorder.run.inputs.stored, self.decisions.plan
+        for name in uncopied_runs(self.decisions.state, plan):
+            try:
+                self._emit(
+                    await asyncio.to_thread(read_earlier_run, name, plan, Path(stored.project))
+                )
+            except InputError as error:
+                raise RunFailed(str(error)) from None
         if ending := await self._conclude():
             return ending
-        stored = self._recorder.run.inputs.stored
         sources = source_reader(self._recorder.folder.snapshot(stored.snapshot))
         preload = preload_for(self.decisions.plan, sources)
         if warning := self.decisions.sizing_warning():
@@ -304,6 +313,16 @@ class StepRun:
             case events.Reported(value=None) | events.TrialPaused():
                 if warning := unused_checkpoint(event, state.subject_of(event)):
                     recorder.say_once(f"{name}: {warning}")
+            case events.EarlierRunCopied():
+                usable = len(within(self.decisions.plan.space, event.results))
+                recorder.say(f"{name}: learns from {count(usable, 'trial')} of {event.name}")
+            case events.CostsMeasured(includes_imports=False):
+                costs = f"a start takes {event.start:.2g} s, a pause {event.save:.2g} s"
+                recorder.log(f"{name}: {costs}, and an epoch {event.epoch:.2g} s")
+            case events.PrunedAtRung():
+                recorder.say_once(
+                    f"{name}: a restart costs several epochs, so trials no longer pause"
+                )
             case events.PausingEnded():
                 pauses = self.decisions.plan.rungs.pause
                 news = "continues without pausing" if pauses else "a trial cannot resume"

@@ -30,6 +30,11 @@ _REFINED_SHARE = 0.9
 _NEARBY_CANDIDATES = 100
 _NEARBY_CENTRES = 5
 _NEARBY_SPREADS = (0.025, 0.5)
+_GUIDED_SHARE = 0.75
+"""The other proposals ignore `learn_from`, and so can show that an earlier run misleads."""
+_GUIDED_CANDIDATES = 32
+_TRUST = 2
+"""How many trials' worth of evidence an earlier run's relevance has before any trial has run."""
 _UNDER_ONE = math.nextafter(1, 0)
 _CHOICE_FEATURE = 0.25
 """Scales one-hot features, so that two choices are as far apart as two random values of a range."""
@@ -53,17 +58,28 @@ class GpSampler:
         self._rows: dict[int, list[float]] = {}
         self._fitted: tuple[bytes, Kernel] | None = None
         """The last kernel, with the data that it was fitted to."""
+        self._earlier: list[tuple[Kernel, Array, Array]] = []
 
     def propose(self, search: Search) -> Point:
         judged = [trial for trial in search.trials if _is_judged(trial)]
-        if len(judged) < self._settings.startup_trials or not search.space:
-            return draw(search.space, search.seed, {})
         cube, rng = UnitCube(search.space), np.random.default_rng(search.seed)
+        is_guided = bool(search._earlier) and rng.random() < _GUIDED_SHARE
+        if len(judged) < self._settings.startup_trials or not search.space:
+            if not is_guided:
+                return draw(search.space, search.seed, {})
+            candidates = cube.snapped(rng.random((_GUIDED_CANDIDATES, len(search.space))))
+            expected = self._expected(search, cube, cube.features(candidates))
+            return cube.point_at(candidates[expected.mean(axis=1).argmin()])
         rows = self._rows_of(judged, cube)
         features, ranks = cube.features(rows), _ranks(judged, search.objectives, rng)
         kernel = self._kernel(features, ranks)
         candidates = cube.snapped(self._candidates(rows[np.argsort(ranks, kind="stable")], rng))
         features, targets = _modelled(features, ranks)
+        guidance: Array | float = 0
+        if is_guided:
+            at_both = np.vstack([features, cube.features(candidates)])
+            explained = _explained(self._expected(search, cube, at_both), targets)
+            targets, guidance = targets - explained[: len(targets)], explained[len(targets) :]
         if pending := [t for t in search.trials if t.status == "running" and not _is_judged(t)]:
             # A trial with no value yet counts as average, which steers proposals away from it.
             guessed = cube.features(self._rows_of(pending[-_MOST_MODELLED:], cube))
@@ -71,8 +87,16 @@ class GpSampler:
         means, deviations = predict(kernel, features, targets, cube.features(candidates))
         tried = {row.tobytes() for row in self._rows_of(search.trials, cube)}
         is_tried = [row.tobytes() in tried for row in candidates]
-        bounds = np.where(is_tried, np.inf, means - _OPTIMISM * deviations)
+        bounds = np.where(is_tried, np.inf, guidance + means - _OPTIMISM * deviations)
         return cube.point_at(candidates[bounds.argmin()])
+
+    def _expected(self, search: Search, cube: UnitCube, at: Array) -> Array:
+        """A column for each source of `learn_from`, with its model's mean at the rows of `at`."""
+        for source in search._earlier[len(self._earlier) :]:
+            features = cube.features(np.array([cube.row_of(point) for point, _ in source]))
+            data = _modelled(features, _shares_ahead(np.array([cost for _, cost in source])))
+            self._earlier.append((fit_kernel(*data), *data))
+        return np.column_stack([predict(*model, at)[0] for model in self._earlier])
 
     def _candidates(self, best_first: Array, rng: np.random.Generator) -> Array:
         count = int(_log_uniform(_RANDOM_CANDIDATES, 1, rng)[0])
@@ -185,6 +209,18 @@ def _modelled(features: Array, ranks: Array) -> tuple[Array, Array]:
     # The logarithm spreads the best ranks out, since those are the ones to tell apart.
     targets = np.log(ranks + _RANK_OFFSET)
     return features, (targets - targets.mean()) / max(targets.std(), 1e-6)
+
+
+def _explained(expected: Array, targets: Array) -> Array:
+    """The earlier runs' predictions, each weighted by how well it has foretold `targets`.
+
+    The first rows of `expected` belong to `targets`. A run that has misled gets no weight.
+    """
+    centred, count = expected - expected[: len(targets)].mean(axis=0), expected.shape[1]
+    seen = centred[: len(targets)]
+    normal = seen.T @ seen + _TRUST * np.eye(count)
+    weights = np.linalg.solve(normal, seen.T @ targets + _TRUST / count)
+    return np.asarray(centred @ np.maximum(weights, 0))
 
 
 def _near(rows: Array, rng: np.random.Generator) -> Array:

@@ -89,7 +89,7 @@ class TimedPromoter(Promoter):
         return None if self.stops_losers else super()._final()
 
     def _until(self, epoch: int) -> int | None:
-        """Skips the rungs that come so soon after a start that little is saved by stopping there."""
+        """Skips the rungs that come so soon after a start that stopping there saves little."""
         cheap = 0 if self._timing.is_upper_bound else self._restart * _RESTARTS_PER_RUNG
         latest = min(cheap, self._length / self._settings.reduction_factor)
         while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
@@ -138,7 +138,7 @@ class DeadlinePromoter(TimedPromoter):
         return self._finish_leader()
 
     def _finalist(self) -> Promotion | None:
-        rungs = sorted(reversed(self._rungs), key=lambda rung: rung.ahead)
+        rungs = sorted(self._rungs, key=lambda rung: (rung.ahead, -rung.epoch))
         leaders = [rung.waiting[0] for rung in rungs if rung.waiting]
         options = [self._promotion(trial) for trial in (*leaders, *self._unjudged())]
         options += [Promotion(None, self._until(0))] if self._state.may_begin else []

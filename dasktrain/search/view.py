@@ -58,6 +58,8 @@ class Search:
     space: Mapping[str, Domain]
     objectives: Mapping[str, str]
     _others: Callable[[], Sequence[SearchTrial]] = field(repr=False)
+    _earlier: Sequence[Sequence[tuple[Mapping[str, Any], float]]] = field(default=(), repr=False)
+    """For each source of `learn_from`, its trials' hyperparameters and costs."""
     _ranked: Callable[[Measure], Ranking] | None = field(default=None, repr=False)
 
     @cached_property

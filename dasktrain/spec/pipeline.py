@@ -41,12 +41,14 @@ Objectives = dict[str, Literal["min", "max"]]
 _SEARCH = ("space", "trials", "sampler", "pruner", "forbid", "try_first", "time_budget")
 _TRAINING = ("models_folder", "repeats", "folds")
 KEYS_OF_TYPE = {
-    "search": {*_SEARCH, "epoch_budget", "target", "reproducible", *_TRAINING},
+    "search": {*_SEARCH, "epoch_budget", "target", "reproducible", "learn_from", *_TRAINING},
     "train": {"from", "take", "init", "units", *_TRAINING},
     "evaluate": {"from", "models_folder"},
     "ensemble": {"from"},
 }
 TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
+SET_ASIDE = "set_aside"
+"""In `learn_from`, the step's own trials that an update has set aside."""
 MAX_STEPS = 1000
 _DEFAULT_GRACE = 5.0
 MAX_SPACE_KEYS = 500
@@ -191,7 +193,7 @@ def _refuse_bare_values(space: Any) -> Any:
     return space
 
 
-def _step_names(names: Any) -> Any:
+def _names(names: Any) -> Any:
     """Accept a single name in place of a list, and refuse a name that is listed twice."""
     names = [names] if isinstance(names, str) else names
     for position, name in enumerate(names) if isinstance(names, list) else ():
@@ -200,7 +202,7 @@ def _step_names(names: Any) -> Any:
     return names
 
 
-StepNames = Annotated[list[str] | None, BeforeValidator(_step_names)]
+StepNames = Annotated[list[str] | None, BeforeValidator(_names)]
 _BARE_FOLDER = BeforeValidator(lambda value: {"folder": value} if isinstance(value, str) else value)
 _NONE_BY_NAME = BeforeValidator(lambda name: None if name in ("none", {"type": "none"}) else name)
 _COUNT_OR_ALL = must_be(
@@ -231,6 +233,7 @@ class Step(Defaults):
     pruner: Annotated[Component | None, _NONE_BY_NAME] = None
     forbid: list[dict[str, Any]] = []
     try_first: list[dict[str, Any]] = []
+    learn_from: Annotated[list[Text], BeforeValidator(_names)] = []
     time_budget: Positive | None = None
     epoch_budget: Count | None = None
     target: float | None = None

@@ -15,7 +15,7 @@ from dasktrain import disk
 from dasktrain.core.state.events import EVENTS, Event
 from dasktrain.errors import InputError
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 """The format's version. Versions only add events and fields, so one reader serves them all."""
 Kind = Literal["run", "step"]
 

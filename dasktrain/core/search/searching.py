@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from dasktrain.core import planning
+from dasktrain.core.search.earlier import Result, earlier_results
 from dasktrain.core.search.epochs import EpochCount, budget_of, epochs_spent, full_length
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, keep_rule
@@ -27,6 +30,7 @@ from dasktrain.spec.schema.space import Point
 _SAMPLER_TRIES = 20
 """After this many forbidden or repeated proposals of a built-in sampler, points are random."""
 _MAX_TRIES = 2000
+_BEST_EARLIER_POINTS = 3
 
 PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
@@ -45,7 +49,6 @@ class Searcher:
         self._smoke = run.inputs.stored.smoke
         self._by_index: dict[int, TrialState] = {}
         self._taken: set[str] = set()
-        self._untried = list(plan.step.try_first)
         self._next_index = 0
         """All search indexes below this one are taken."""
         self._exhausted = False
@@ -75,6 +78,23 @@ class Searcher:
     def _pruner(self) -> Pruner:
         assert self._plan.step.pruner is not None
         return make_pruner(self._plan.step.pruner, self._resolve, self._keep)
+
+    @cached_property
+    def _earlier(self) -> list[list[Result]]:
+        return earlier_results(self._step, self._plan)
+
+    @cached_property
+    def _to_try_first(self) -> list[Point]:
+        """The points of `try_first`, and then the best of each source of `learn_from` in turn."""
+        best = (source[:_BEST_EARLIER_POINTS] for source in self._earlier)
+        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*best)))
+        return [*self._plan.step.try_first, *(point for point, _ in in_turn)]
+
+    def _untried(self) -> Point | None:
+        points, trials = self._to_try_first, self._by_index.values()
+        while points and any(_agrees(points[0], trial.plan.hps) for trial in trials):
+            del points[0]
+        return next(iter(points), None)
 
     @property
     def _keep(self) -> int:
@@ -211,17 +231,16 @@ class Searcher:
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[index_of(trial)] = trial
         self._taken.add(trial.point)
-        self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
 
     def _point(self, index: int) -> Point | None:
         space = self._plan.space
-        fixed = space.with_conditions(self._untried[0]) if self._untried else None
+        fixed = space.with_conditions(untried) if (untried := self._untried()) else None
         # Built-in samplers repeat no point while others are untried. A user's may do so on purpose.
         size = self._plan.size
         fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
         fallback = None
         for attempt in range(_MAX_TRIES):
-            search = self._view(index, attempt, self._others)
+            search = replace(self._view(index, attempt, self._others), _earlier=self._earlier)
             if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
                 point = draw(space.domains, search.seed, fixed or {})
             elif (proposed := self._sampler.propose(search)) is None:

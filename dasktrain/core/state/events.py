@@ -172,6 +172,14 @@ class PausingEnded(Event):
     message: str
 
 
+class EarlierRunCopied(Event):
+    """The results of a run in `learn_from`, so that the search no longer needs its folder."""
+
+    name: str
+    results: list[tuple[dict[str, Any], float]]
+    """Each trial's hyperparameters and cost. Lower is better."""
+
+
 class CostsMeasured(Event):
     """The median seconds that a search's attempts take to start, to pause, and for an epoch."""
 
@@ -238,7 +246,7 @@ class TrialPaused(TrialEvent):
 
 
 class PrunedAtRung(TrialEvent):
-    """A running trial has lost at its rung, and is to end there, as a resume would cost too much."""
+    """A running trial has lost at its rung, and ends there, as a resume would cost too much."""
 
     pruned_by: str
 

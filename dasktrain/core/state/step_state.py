@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dasktrain.core.state import events
 from dasktrain.core.state.events import Status
@@ -44,6 +44,8 @@ class StepState:
     """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
     promotions_given: int = 0
+    earlier: dict[str, list[tuple[dict[str, Any], float]]] = field(default_factory=dict)
+    """The results of each run in `learn_from`."""
     costs: events.CostsMeasured | None = None
     costs_measured_at: int = 0
     """The number of `attempts` when `costs` were measured."""
@@ -90,6 +92,8 @@ class StepState:
                 self.gpus = event.gpus
             case events.PausingEnded():
                 self.pausing_has_ended = True
+            case events.EarlierRunCopied():
+                self.earlier[event.name] = event.results
             case events.CostsMeasured():
                 self.costs, self.costs_measured_at = event, self.attempts
             case events.StepEnded():
@@ -158,7 +162,7 @@ class StepState:
                 for each in (trial, *trial.parts):
                     each.archive = event.revision
             self.archived += everything.values()
-            everything, self.generation = {}, event.revision
+            everything, self.generation, self.earlier = {}, event.revision, {}
         for number, trial in everything.items():
             trial.assume(event.assumed.get(number, {}))
         aside = self._absent = frozenset(event.set_aside)

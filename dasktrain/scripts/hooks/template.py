@@ -35,7 +35,7 @@ def serve() -> None:
     """Import the libraries, and fork for each request. Returns only in a fork."""
     order = json.loads(os.environ.pop(VARIABLE))
     if site.ENABLE_USER_SITE:
-        site.execusercustomize()  # type: ignore[attr-defined]
+        site.execusercustomize()
     launchers.install()  # before `subprocess` takes its own reference to `os.waitpid`
     with _unseeded_generators() as generators:
         count, obstacle = _import(order["imports"], order["script_folder"])
@@ -64,7 +64,7 @@ def _unseeded_generators() -> Iterator[list[random.Random]]:
         found.extend([generator] if a is None else [])
         original(generator, a, *more, **options)
 
-    random.Random.seed = seed  # type: ignore[method-assign]
+    random.Random.seed = seed  # type: ignore[method-assign, assignment]
     yield found
     random.Random.seed = original  # type: ignore[method-assign]
 

@@ -112,6 +112,8 @@ def _search(plan: StepPlan) -> Problems:
     if step.pruner:
         yield from _algorithm("pruner", step.pruner, PRUNERS)
     if plan.sampler.type == "grid":
+        if step.learn_from:
+            yield ("learn_from",), "cannot guide a grid, which tries every point; use sampler: auto"
         for key, domain in step.space.items():
             if domain.is_continuous:
                 yield ("space", key), "a grid cannot cover a continuous range; use choice or a step"
