@@ -68,6 +68,12 @@ class TrialProcesses:
 
     def do(self, request: Request) -> Any:
         """Pass the request to a child with the right modules and data, and return its answer."""
+        answer, is_spent = self._ask(request)
+        if is_spent:
+            self.close()
+        return answer
+
+    def _ask(self, request: Request) -> tuple[Any, bool]:
         level = _Level(self._level + 1)
         key = _key_of(request, level)
         if key != self._child_key:
@@ -75,9 +81,7 @@ class TrialProcesses:
         if self._child is None:
             self._child, self._child_key = forking.Child(functools.partial(self._serve, level)), key
         answer, is_spent = self._child.ask(request)
-        if is_spent:
-            self.close()
-        return answer
+        return answer, is_spent
 
     def close(self) -> None:
         if self._child:
@@ -103,7 +107,10 @@ class TrialProcesses:
             elif answer or self._obstacle or level is _Level.TRIAL:
                 self._end(parent, answer or self._run_here(request))
             else:
-                parent.send((self.do(request), False))
+                answer, is_spent = self._ask(request)
+                parent.send((answer, False))
+                if is_spent:  # the child's memory is freed while the master chooses the next trial
+                    self.close()
         self.close()
         forking.exit_as_a_script(lambda: None)
 
