@@ -12,12 +12,15 @@ from dasktrain.spec.schema.algorithms import AshaSettings
 
 _NEGLIGIBLE_SECONDS = 0.5
 """A quicker restart counts as free, so that the noise of short times changes no decision."""
-_MOST_EPOCHS_FOR_A_RESTART = 3
-"""If a restart costs more, pausing makes a given number of trials slower than plain ASHA."""
-_RESTARTS_PER_RUNG = 1 / 10
+_MOST_FIRST_RUNGS_PER_RESTART, _MOST_OF_A_TRIAL_PER_RESTART = 3, 1 / 8
+"""If a restart takes longer than either, pausing is slower than plain ASHA."""
+_SHARE_OF_A_RESTART = 1 / 10
 """A rung is skipped if reaching the next one costs at most this share of a restart."""
 _FINAL_SHARE = 0.2
 """The share of a time budget in which no trial begins, unless one full trial takes longer."""
+OVERTIME = 0.08
+"""The share of a time budget by which a rung's best `keep` trials may be late, so that none is lost
+when trials slow down."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +54,18 @@ class TimedPromoter(Promoter):
 
     @property
     def stops_losers(self) -> bool:
-        return self._avoids_resumes and not self._timing.is_upper_bound
+        is_certain = not (self._timing.is_upper_bound or self.schedule.is_provisional)
+        return self._avoids_resumes and is_certain
 
     @property
     def _avoids_resumes(self) -> bool:
-        return self._restart > _MOST_EPOCHS_FOR_A_RESTART and self._state.may_go_on
+        """An epoch budget rules this out, as pausing is what saves epochs."""
+        state = self._state
+        most = min(
+            _MOST_FIRST_RUNGS_PER_RESTART * self._settings.first_rung,
+            _MOST_OF_A_TRIAL_PER_RESTART * (state.length or math.inf),
+        )
+        return self._restart > most and state.may_go_on and state.budget is None
 
     def going_on(self, number: int) -> Promotion | None:
         """Also lets a trial go on that will probably be promoted later, at the cost of a restart,
@@ -71,7 +81,8 @@ class TimedPromoter(Promoter):
         )
         # A leader among few rivals is overtaken about twice as often as not.
         at_risk = 2 * ((self._stop(promotion.until) or self._length) - epoch_of(trial))
-        if self._avoids_resumes or self._restart > at_risk or due is None:
+        is_lenient = self._avoids_resumes or self._restart > at_risk or due is None
+        if is_lenient and self._state.budget is None:
             places = max(places, self._state.keep)
         is_affordable = self._affords(promotion, sum(self._final_costs()))
         return promotion if rung.ahead < places and is_affordable else None
@@ -81,8 +92,10 @@ class TimedPromoter(Promoter):
         return True
 
     def _exploring(self) -> Iterator[Promotion]:
+        unjudged = next(self._unjudged(), None)
+        needed = (None, self._state.arrived, unjudged and unjudged.number)
         for promotion in super()._exploring():
-            if promotion.trial in (None, self._state.arrived) or not self._avoids_resumes:
+            if promotion.trial in needed or not self._avoids_resumes:
                 yield promotion
 
     def _final(self) -> Promotion | None:
@@ -90,7 +103,7 @@ class TimedPromoter(Promoter):
 
     def _until(self, epoch: int) -> int | None:
         """Skips the rungs that come so soon after a start that stopping there saves little."""
-        cheap = 0 if self._timing.is_upper_bound else self._restart * _RESTARTS_PER_RUNG
+        cheap = 0 if self._timing.is_upper_bound else self._restart * _SHARE_OF_A_RESTART
         latest = min(cheap, self._length / self._settings.reduction_factor)
         while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
             epoch = rung
@@ -138,14 +151,23 @@ class DeadlinePromoter(TimedPromoter):
         return self._finish_leader()
 
     def _finalist(self) -> Promotion | None:
-        rungs = sorted(self._rungs, key=lambda rung: (rung.ahead, -rung.epoch))
-        leaders = [rung.waiting[0] for rung in rungs if rung.waiting]
-        options = [self._promotion(trial) for trial in (*leaders, *self._unjudged())]
-        options += [Promotion(None, self._until(0))] if self._state.may_begin else []
-        in_time = (
-            each for each in options if self._seconds(each.trial, self._length) <= self._left
-        )
-        return next((each for each in in_time if self._affords(each, 0)), None)
+        ranked = [
+            (rung.ahead + place, -rung.epoch, trial.number)
+            for rung in self._rungs
+            for place, trial in enumerate(rung.waiting)
+        ]
+        state, overtime = self._state, OVERTIME * self._budget
+        options = [
+            (self._promotion(state.trials[number]), overtime if ahead < state.keep else 0)
+            for ahead, _, number in sorted(ranked)
+        ]
+        options += [(self._promotion(trial), 0) for trial in self._unjudged()]
+        options += [(Promotion(None, self._until(0)), 0)] if self._state.may_begin else []
+        for promotion, more in options:
+            is_in_time = self._seconds(promotion.trial, self._length) <= self._left + more
+            if is_in_time and self._affords(promotion, 0):
+                return promotion
+        return None
 
     def _seconds(self, number: int | None, until: int) -> float:
         """How long a paused trial, or with `None` a new one, takes to reach an epoch."""

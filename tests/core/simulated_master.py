@@ -35,6 +35,7 @@ class SimulatedMaster:
     a step's trials need, `per_lease` how many of them share a lease, and `import_seconds` how long
     its slots take to start. `user` is called at each tick, with the master's `Steering`.
     `report_every` gives the epochs between two reports of a desc, and `returns` what trials return.
+    Each attempt idles for `start_seconds`. Unless it `asks` at its rung, it pauses there.
     """
 
     def __init__(
@@ -51,7 +52,10 @@ class SimulatedMaster:
         user=None,
         report_every=lambda desc: 1,
         returns=None,
+        start_seconds=0,
+        asks=True,
     ):
+        self._start_seconds, self._asks = start_seconds, asks
         self._user, self._report_every, self._returns = user, report_every, returns
         self._import_seconds, self._ready_at = dict(import_seconds), {}
         self._world, self._dice, self._faults = world, dice, faults
@@ -190,6 +194,8 @@ class SimulatedMaster:
 
     def _train(self, lease, trial):
         decisions, now = self._open[lease.gang.step], self._world.now
+        if now <= trial.attempts[-1].start + self._start_seconds - _TICK_SECONDS / 2:
+            return
         epoch = trial.epoch + self._report_every(trial.plan.desc)
         epochs = trial.plan.desc.get("params", {}).get("length", EPOCHS)
         outcome = (
@@ -200,6 +206,8 @@ class SimulatedMaster:
                 metrics = self._world.metrics(trial.plan.desc, epoch)
                 outcomes.note_report(self._dispatcher, lease)
                 decisions.report(trial, epoch, metrics, False, now)
+                if self._asks and decisions.asks_at_rungs:
+                    decisions.at_rung(trial, now)
         except ArithmeticError as error:
             outcome = Outcome(error=str(error))
         if outcome or trial.pruned_by:

@@ -187,7 +187,7 @@ def test_the_trainers_first_rung_follows_its_epochs(trainer, arguments):
     space = {"model.x": {"uniform": [0, 1]}}
     step = search(pruner="auto", space=space, model="m:Net", data="m:load", trainer=trainer)
     (choice,) = inputs_of({"steps": [step]}).stored.settled
-    assert choice["value"] == {"type": "asha", "pause": True, **arguments}
+    assert choice["value"] == {"type": "asha", "pause": True, "timed": True, **arguments}
 
 
 def test_a_stored_run_keeps_the_fixed_rungs_that_its_auto_was_settled_as():

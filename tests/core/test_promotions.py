@@ -95,7 +95,7 @@ def test_another_trial_wins_if_the_leader(fate):
     simulation = Simulation(pipeline(search(sampler="grid", space=space, pruner="auto")), metrics)
     if fate == "is stopped":
         with pytest.raises(Crash):
-            simulation.run(crash_after=9)
+            simulation.run(crash_after=9, asks=False)
         leader = simulation.state().steps["search"].paused[0]
         simulation.log.append(("search", stop_by_request(leader, simulation.now)))
     assert simulation.run().steps["search"].kept == [1]

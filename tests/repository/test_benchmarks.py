@@ -4,16 +4,16 @@ import json
 import math
 import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.bench import Cost, Unmeasurable
 from benchmarks.fusing import share_in_use
 from benchmarks.scale import SleeperRun, Sleepers
-from benchmarks.search_quality.clock import replay
-from benchmarks.search_quality.curves import Lookup, UnusableCurves, read_tables
-from benchmarks.search_quality.methods import AUTO, OPTUNA, VARIANTS
-from benchmarks.search_quality.scores import Method, Scores
+from benchmarks.search_quality import methods
+from benchmarks.search_quality.clock import Training, replay
+from benchmarks.search_quality.curves import Lookup, read_tables
 from dasktrain.core.state import events
 from tests.harness import ROOT
 
@@ -69,46 +69,63 @@ def curves(tmp_path):
         settings = {"learning_rate": 1.1**number, "beta1": 1 - 10 ** -dice.uniform(1, 3)}
         rows.append({"hp": settings, "valid": {"loss": losses}})
     (tmp_path / "curves/taskset").mkdir(parents=True)
-    (tmp_path / "curves/taskset/task.json").write_text(json.dumps(rows))
+    for name in ("task", "tuned_on"):
+        (tmp_path / f"curves/taskset/{name}.json").write_text(json.dumps(rows))
     return tmp_path / "curves"
 
 
 def test_regret_runs_from_the_best_row_to_the_median_one(curves):
-    (table,) = read_tables(curves)
-    assert (table.epochs, table.regret(0), table.regret(30), table.regret(60)) == (10, 0, 0.5, 1)
+    table = read_tables(curves)[0]
+    assert (table.reports, *(table.row(n).regret for n in (0, 30, 60))) == (10, 0, 0.5, 1)
     assert table.points[60, 0] == pytest.approx(0.5)
 
 
-def test_a_search_gets_each_row_only_once(curves):
-    (table,) = read_tables(curves)
+def test_a_search_gets_no_row_twice_before_it_has_had_all(curves):
+    table = read_tables(curves)[0]
     lookup = Lookup(table)
-    ends = [lookup.curve(table.points[7])[-1] for _ in range(121)]
-    assert ends[0] == 7
-    assert sorted(filter(math.isfinite, ends)) == list(range(120))
-    with pytest.raises(UnusableCurves, match="every row"):
-        lookup.curve(table.points[7])
+    ends = [lookup.row(table.points[7]).curve[-1] for _ in range(122)]
+    assert ends[0] == ends[121] == 7
+    assert sorted(filter(math.isfinite, ends[:121])) == list(range(120))
 
 
-@pytest.mark.parametrize("slots", [1, 8])
-@pytest.mark.parametrize("method", [AUTO, *VARIANTS], ids=lambda method: method.name)
-def test_a_replay_through_the_core_keeps_its_budget(curves, method, slots):
-    (table,) = read_tables(curves)
-    replayed = replay(method.tuner(table, 0, 100), slots)
-    assert 80 <= len(replayed.ticks) <= 100
-    assert max(map(replayed.ticks.count, replayed.ticks)) == slots
+def test_a_replay_charges_each_start_and_counts_only_finished_trials(curves):
+    rows = map(read_tables(curves)[0].row, (60, 30, 0))
+    tuner = SimpleNamespace(
+        start=lambda slot, tick: Training(tick, next(rows)) if slot == 0 else None,
+        report=lambda training, tick: not training.is_complete,
+        demand=lambda tick: 2,
+    )
+    done = replay(tuner, slots=3, start=2, most_ticks=35)
+    assert done.kept == [(12, 1), (24, 0.5)]
+    assert (done.starts, done.busy, done.given_up, done.regret_at(11)) == (3, 35, 35, None)
 
 
-def test_a_kept_score_is_not_replayed_again(curves, tmp_path):
-    (table,), file = read_tables(curves), tmp_path / "scores"
-    first = Scores(file).of(OPTUNA[0], table, 1, 0, [20, 40])
-    assert [score.ticks for score in first.values()] == [20, 40]
-    assert Scores(file).of(Method(OPTUNA[0].name, tuner=None), table, 1, 0, [20, 40]) == first
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("start", [0, 2, 10])
+@pytest.mark.parametrize(("slots", "time"), [(1, 200), (8, 60)])
+def test_auto_ends_near_its_time_budget_and_holds_no_idle_slot(
+    curves, slots, time, start, as_function
+):
+    cell = methods.Cell(slots, start, time)
+    result = methods.dasktrain(read_tables(curves)[0], 0, cell, as_function=as_function)
+    assert 0.8 * time <= result.time <= 1.1 * time
+    assert result.regret < 0.5
+    assert result.busy > 0.7
+    assert result.busy + result.given_up > 0.95
+
+
+@pytest.mark.parametrize("more", [["--only", "scripts"], ["--against", "HEAD"]], ids=str)
+def test_the_script_and_another_commit_are_measured(project, more):
+    argv = [sys.executable, "-m", "benchmarks.speed", "--quick", "--runs", 1, *more]
+    said = project.spawn([*argv, "--without", "ray-reuse,ray-default"], cwd=ROOT).ends()
+    assert "| 2 trials of a script | " in said
+    assert "fails" not in said
 
 
 @pytest.mark.parametrize(
     ("part", "row"),
     [
-        ("curves", f"| {AUTO.name} | 8 | "),
+        ("curves", "| 8 | 2 | 30 | "),
         ("episodes", "| auto | 4 | "),
         ("tpe", "| Branin | dasktrain auto | "),
         ("proposals", "| a proposal after 50 trials | median | slowest |"),

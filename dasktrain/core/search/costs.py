@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable
 
 from dasktrain.core.state import events
 from dasktrain.core.state.step_state import StepState
-from dasktrain.core.state.trial_state import Attempt, TrialState
+from dasktrain.core.state.trial_state import Attempt, Moment, TrialState
+
+_USUAL_EPOCHS = 1
+"""A trial's pace is averaged with so many epochs at the usual pace, as few epochs say little."""
 
 
 def measured(step: StepState) -> events.CostsMeasured | None:
     """The step's costs, or `None` until an attempt has made two reports."""
     attempts = [a for trial in step.trials.values() for t in trial.trainings for a in t.attempts]
-    paces = [(each, pace) for each in attempts if (pace := _pace([each])) is not None]
+    paces = [(each, pace) for each in attempts if (pace := _pace(each)) is not None]
     if not paces:
         return None
     epoch = statistics.median(pace for _, pace in paces)
@@ -31,27 +33,27 @@ def measured(step: StepState) -> events.CostsMeasured | None:
 
 def seconds_per_epoch(trial: TrialState, costs: events.CostsMeasured) -> float:
     """A trial's own pace as far as that has shown, since a wider model trains more slowly."""
-    attempts = [attempt for each in trial.trainings for attempt in each.attempts]
-    if (pace := _pace(attempts)) is not None:
-        return pace
-    for each in (each for each in attempts if not each.is_first_of_slot):
-        if each.first_report and (epochs := each.first_report.epoch - each.from_epoch) > 0:
-            # Starts vary too, so a surplus of less than half a start says nothing.
-            return max(
-                costs.epoch, (each.first_report.time - each.start - 1.5 * costs.start) / epochs
-            )
-    return costs.epoch
+    seconds, epochs = _USUAL_EPOCHS * costs.epoch, _USUAL_EPOCHS
+    for each in (attempt for training in trial.trainings for attempt in training.attempts):
+        if each.first_report and each.last_report:
+            # Starts vary too, so the first report counts only if a start is short beside it.
+            is_clear = not each.is_first_of_slot and costs.start < costs.epoch
+            since = Moment(each.start + costs.start, each.from_epoch)
+            since = since if is_clear else each.first_report
+            seconds += max(0, each.last_report.time - since.time)
+            epochs += max(0, each.last_report.epoch - since.epoch)
+    return seconds / epochs
 
 
 def _warm(paces: list[tuple[Attempt, float]]) -> list[tuple[Attempt, float]]:
     return [(attempt, pace) for attempt, pace in paces if not attempt.is_first_of_slot]
 
 
-def _pace(attempts: Iterable[Attempt]) -> float | None:
-    spans = [(a.first_report, a.last_report) for a in attempts if a.first_report and a.last_report]
-    epochs = sum(last.epoch - first.epoch for first, last in spans)
-    seconds = sum(last.time - first.time for first, last in spans)
-    return seconds / epochs if epochs > 0 and seconds > 0 else None
+def _pace(attempt: Attempt) -> float | None:
+    first, last = attempt.first_report, attempt.last_report
+    if first and last and last.epoch > first.epoch and last.time > first.time:
+        return (last.time - first.time) / (last.epoch - first.epoch)
+    return None
 
 
 def _start(attempt: Attempt, pace: float) -> float:

@@ -12,16 +12,13 @@ from dasktrain.core.search.costs import seconds_per_epoch
 from dasktrain.core.search.epochs import budget_of, full_length
 from dasktrain.core.search.searching import PromotionEvent, Searcher, index_of
 from dasktrain.core.state import events
-from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.run_state import RunState, entry_of
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
-from dasktrain.search.timed import DeadlinePromoter, TimedPromoter, Timing
+from dasktrain.search.timed import OVERTIME, DeadlinePromoter, TimedPromoter, Timing
 from dasktrain.search.view import Standings
 from dasktrain.spec.planning.plan import StepPlan
-
-_OVERTIME = 1.05
-"""The share of its `time_budget` after which a search stops the trials that do not lead."""
 
 
 class _Choice(NamedTuple):
@@ -54,25 +51,19 @@ class PausingSearcher(Searcher):
         if self._plan.step.reproducible:
             return None
         budget = self._plan.step.time_budget
-        if (
-            budget
-            and self._step.elapsed(now) >= _OVERTIME * budget
-            and self._leaders_have_finished()
-        ):
+        is_overdue = budget and self._step.elapsed(now) >= (1 + OVERTIME) * budget
+        if is_overdue and self._step.in_progress and self._leaders_have_finished():
             return self.why_it_ended(now)
         return self.target_message
 
     def _leaders_have_finished(self) -> bool:
         """Whether `keep` trials have finished, each better than any running trial has been yet."""
-        finished = [trial for trial in self._step.trials.values() if trial.status == "finished"]
         sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
-
-        def best(trial: TrialState) -> float:
-            values = (value for each in trial.trainings for value in each.curve.values())
-            return min((sign * each for each in values if math.isfinite(each)), default=math.inf)
-
-        rival = min(map(best, self._step.in_progress.values()), default=math.inf)
-        return sum(best(trial) < rival for trial in finished) >= self._keep
+        running = (each for trial in self._step.in_progress.values() for each in trial.trainings)
+        values = (sign * value for each in running for value in each.curve.values())
+        rival = min(filter(math.isfinite, values), default=math.inf)
+        entries = (entry_of(self._plan, trial) for trial in self._step.trials.values())
+        return sum(entry.costs[0] < rival for entry in entries if entry) >= self._keep
 
     @property
     def measures_costs(self) -> bool:
@@ -91,9 +82,9 @@ class PausingSearcher(Searcher):
         index, self._choice = index_of(trial), (None, None)
         promoter = self._choice_from(self._step.promotions_given, now, arrived=index).promoter
         promotion = promoter.going_on(index)
-        is_new = self._step.costs is None or self._may_be_last(trial, trial.reached)
-        if promotion is None and is_new and self.measures_costs:
-            promotion = promoter.leading(index)
+        is_unmeasured = self.measures_costs and self._step.costs is None
+        if promotion is None and is_unmeasured and not self._plan.step.epoch_budget:
+            promotion = promoter.leading(index)  # two reports of one attempt show an epoch's cost
         if promotion:
             return events.TurnGiven(number=trial.number, until=promotion.until)
         rule = planning.pruning_rule(self._plan)
@@ -142,13 +133,13 @@ class PausingSearcher(Searcher):
     def promotion_events(self, now: float, *, has_slot: bool = False) -> Iterator[PromotionEvent]:
         yield from self._first_promotions()
         while not self.reason_to_stop(now) and (choice := self._choose(now)):
-            if choice.promotion is None:
-                over = not self._step.in_progress
-                for trial in list(self._step.paused.values()) if over else ():
+            promotion = choice.promotion
+            if promotion is None and not self._step.in_progress:
+                for trial in list(self._step.paused.values()):
                     yield self._pruning(trial, now)
                 return
-            indexes = choice.promoter.needless()
-            needless = [self._by_index[n] for n in indexes if n != choice.promotion.trial]
+            chosen = promotion.trial if promotion else None
+            needless = [self._by_index[n] for n in choice.promoter.needless() if n != chosen]
             if choice.promoter.schedule.is_provisional:
                 # Drop only the checkpoints: these trials restart if the first rung moves up.
                 holding = (trial for trial in needless if trial.holds_files)
@@ -157,13 +148,12 @@ class PausingSearcher(Searcher):
             if needless:
                 for trial in needless:
                     yield self._pruning(trial, now)
-            elif choice.promotion.trial is None or (
-                self._waits_for_slots and (self._step.waiting or not has_slot)
-            ):
+            elif promotion is None or chosen is None:
                 return
+            elif (has_slot and not self._step.waiting) or not self._waits_for_slots:
+                yield events.TurnGiven(number=self._by_index[chosen].number, until=promotion.until)
             else:
-                number = self._by_index[choice.promotion.trial].number
-                yield events.TurnGiven(number=number, until=choice.promotion.until)
+                return
 
     def _choose(self, now: float) -> _Choice | None:
         """The next promotion, or `None` while an earlier one that it depends on is running."""

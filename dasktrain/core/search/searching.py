@@ -134,9 +134,12 @@ class Searcher:
         """A message about the budget or the target that ended the search, if one did."""
         if self.is_out_of_time(now):
             return f"the time budget of {self._plan.step.time_budget:g} s is spent"
-        budget = self._plan.step.epoch_budget
-        if self.target_message or not budget or self._exhausted or self._trials_left() == 0:
+        budget, seconds = self._plan.step.epoch_budget, self._plan.step.time_budget
+        if self.target_message or self._exhausted or self._trials_left() == 0:
             return self.target_message
+        if not budget:
+            late = f"no other trial could finish within the time budget of {seconds or 0:g} s"
+            return late if seconds else None
         spent = sum(map(epochs_spent, self._by_index.values()))
         why = ", as trials that have begun run to their end" if spent > budget else ""
         return f"it has taken {round(spent):,} epochs of its budget of {budget:,}{why}"

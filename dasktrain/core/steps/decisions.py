@@ -186,7 +186,9 @@ class StepDecisions:
     def _first_waiting(
         self, searcher: Searcher, passed: Container[TrialState], now: float
     ) -> TrialState | None:
-        waiting = (trial for _, trial in sorted(self.state.waiting.items()) if trial not in passed)
+        """The lowest trial that may start. One that was interrupted keeps its turn."""
+        waiting = [trial for trial in self.state.waiting.values() if trial not in passed]
+        waiting.sort(key=lambda t: (t.is_at_last_pause or not t.attempts, t.key))
         return next((trial for trial in waiting if searcher.may_start(trial, now)), None)
 
     def _promote_due(self, now: float, *, has_slot: bool = False) -> None:
@@ -275,6 +277,7 @@ class StepDecisions:
             self._measure_costs()
             if event := self._searcher.at_rung(trial, now):
                 self._emit(event)
+                self._promote_due(now)
 
     def _measure_costs(self) -> None:
         """Record the costs, at first when they change, and then each time the attempts double."""

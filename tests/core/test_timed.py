@@ -1,0 +1,150 @@
+"""Searching by the clock: going on at a rung, the measured costs, and the time budget."""
+
+import contextlib
+import random
+
+import pytest
+
+from dasktrain.core.state import events
+from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
+
+LENGTH = 12
+CHEAP, COSTLY = 0, 2
+"""Seconds for a start. On one slot, an epoch takes an eighth of a second."""
+
+
+def simulation(metrics=bowl, **keys):
+    keys = {"trials": 16, "pruner": "auto", "params": {"length": LENGTH}} | keys
+    return Simulation(pipeline(search(**keys)), metrics)
+
+
+def recorded(simulated, kind):
+    return [event for _, event in simulated.log if isinstance(event, kind)]
+
+
+def trials_of(run):
+    return list(run.steps["search"].trials.values())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_going_on_saves_starts_and_finds_the_same_winner(seed):
+    def metrics(desc, epoch):
+        return bowl(desc | {"seed": desc["seed"] + seed}, epoch)
+
+    asking, pausing = (simulation(metrics, pruner={"type": "asha", "pause": True}) for _ in "12")
+    assert asking.run().steps["search"].kept == pausing.run(asks=False).steps["search"].kept
+    assert len(asking.started("search")) < len(pausing.started("search"))
+    assert not recorded(asking, events.CostsMeasured)
+
+
+def test_the_costs_are_those_of_a_start_and_an_epoch():
+    simulated = simulation()
+    costs = simulated.run(start_seconds=COSTLY).steps["search"].costs
+    assert (costs.epoch, costs.includes_imports) == (0.125, False)
+    assert costs.start == pytest.approx(COSTLY, abs=0.13)
+    assert len(recorded(simulated, events.CostsMeasured)) < 8
+
+
+@pytest.mark.parametrize("slots", [1, 2, 8])
+@pytest.mark.parametrize("start", [CHEAP, 0.25, COSTLY, 20])
+def test_auto_is_never_much_slower_than_plain_asha(start, slots):
+    times = {}
+    for pruner in ("auto", "asha"):
+        simulated = [simulation(pruner=pruner, trials=trials) for trials in (16, 24, 32)]
+        for seed, each in enumerate(simulated):
+            assert each.run(slots, seed, start_seconds=start * slots).kept("search")
+        times[pruner] = sum(each.now for each in simulated)
+    assert times["auto"] < 1.1 * times["asha"]
+
+
+def test_trials_pause_only_if_a_restart_is_cheap():
+    cheap, costly = simulation(), simulation()
+    cheap.run(start_seconds=CHEAP)
+    run = costly.run(start_seconds=COSTLY)
+    assert len(cheap.started("search")) > len(costly.started("search")) == 16
+    assert not recorded(cheap, events.PrunedAtRung)
+    assert not recorded(costly, events.TrialPaused)
+    assert {trial.status for trial in trials_of(run)} == {"pruned", "finished"}
+
+
+def test_a_very_slow_start_moves_the_first_rung_up():
+    for start, first_rung in ((COSTLY, 1), (5, 3)):
+        later = trials_of(simulation().run(start_seconds=start))[3:]
+        assert min(trial.epoch for trial in later) == first_rung
+
+
+def test_long_noisy_trials_are_not_judged_by_their_first_report_when_starts_are_slow():
+    def metrics(desc, epoch):
+        noise = random.Random(f"{desc['seed']} {epoch}").gauss(0, 0.2)
+        return {"loss": desc["params"]["x"] * epoch / 20 + noise}
+
+    run = simulation(metrics, trials=8, params={"length": 100}).run(2, start_seconds=20)
+    assert min(trial.epoch for trial in trials_of(run)) >= 27
+    assert run.kept("search") == [min(trials_of(run), key=lambda t: t.plan.hps["params.x"])]
+
+
+@pytest.mark.parametrize("start", [CHEAP, COSTLY])
+def test_a_crash_after_any_event_changes_no_decision(start):
+    whole = simulation(trials=7)
+    expected = outcome(whole.run(start_seconds=start))
+    for count in range(1, len(whole.log)):
+        crashed = simulation(trials=7)
+        with pytest.raises(Crash):
+            crashed.run(crash_after=count, start_seconds=start)
+        assert outcome(crashed.run(start_seconds=start)) == expected, f"after event {count}"
+
+
+def test_a_resume_goes_by_the_recorded_costs_until_it_has_as_many_new_ones():
+    simulated = simulation(trials=12)
+    while len(simulated.started("search")) < 9:
+        with contextlib.suppress(Crash):
+            simulated.run(crash_after=40, start_seconds=COSTLY)
+    pauses = len(recorded(simulated, events.TrialPaused))
+    simulated.run(start_seconds=CHEAP)
+    assert len(recorded(simulated, events.TrialPaused)) == pauses
+
+
+def test_a_reproducible_search_uses_no_measurement():
+    found = []
+    for slots, start in ((1, CHEAP), (1, COSTLY), (5, 20)):
+        simulated = simulation(reproducible=3, sampler="auto")
+        found.append(outcome(simulated.run(slots, start_seconds=start)))
+        assert not recorded(simulated, events.CostsMeasured)
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("keys", [{}, {"keep": 3}, {"folds": 2}, {"epoch_budget": 1000}], ids=str)
+def test_a_search_ends_near_its_time_budget_with_the_best_trials_finished(keys, slots):
+    def metrics(desc, epoch):
+        return {"loss": desc["params"]["x"] + 1 / epoch}
+
+    run = simulation(metrics, trials=None, time_budget=40, **keys).run(slots)
+    assert 32 <= run.steps["search"].spent <= 44
+    tried = sorted(trials_of(run), key=lambda trial: trial.plan.hps["params.x"])
+    assert run.kept("search")[0] is tried[0]
+    assert sum(trial in tried[:5] for trial in run.kept("search")) == keys.get("keep", 1)
+    assert len(tried) > 30
+
+
+@pytest.mark.parametrize("leads", [True, False])
+def test_after_the_time_budget_only_a_leading_trial_may_go_on(leads):
+    def metrics(desc, epoch):
+        if desc["params"]["x"] == 1:
+            return {"loss": 1 if epoch < 10 else 0.5}
+        simulated.now += 10 * (epoch > 9)
+        return {"loss": 0.4 if leads else 0.9}
+
+    space = {"params.x": {"choice": [1, 2]}}
+    keys = {"trials": None, "sampler": "grid", "space": space, "time_budget": 15, "keep": 1}
+    simulated = simulation(metrics, **keys)
+    run = simulated.run(start_seconds=5)
+    statuses = [trial.status for trial in trials_of(run)]
+    assert statuses == ["finished", "finished" if leads else "stopped"]
+
+
+def test_without_pausing_no_trial_starts_that_the_time_budget_would_stop():
+    pruner = {"type": "asha", "timed": True, "first_rung": 99}
+    run = simulation(trials=None, time_budget=4.2, pruner=pruner).run()
+    assert [trial.status for trial in trials_of(run)] == ["finished"] * 2
+    assert "no other trial could finish" in run.steps["search"].message
