@@ -185,7 +185,8 @@ class Attempts:
             outcomes.note_report(self._dispatcher, lease)
         try:
             for each in call.reports:
-                step.decisions.report(trial, each.epoch, each.metrics, each.last, now())
+                delay = max(0, call.sent_at - each.made_at)
+                step.decisions.report(trial, each.epoch, each.metrics, each.last, now(), delay)
             if call.at_rung:
                 step.decisions.at_rung(trial, now())
             if call.progress:

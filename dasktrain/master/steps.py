@@ -12,7 +12,7 @@ from typing import Any
 from dasktrain import disk
 from dasktrain.core import planning
 from dasktrain.core.cause import cause
-from dasktrain.core.search.earlier import uncopied_runs, within
+from dasktrain.core.search.earlier import earlier_results, uncopied_runs
 from dasktrain.core.slots import Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
@@ -211,6 +211,8 @@ class StepRun:
                 )
             except InputError as error:
                 raise RunFailed(str(error)) from None
+        for name, results in earlier_results(self.decisions.state, plan).items():
+            self._recorder.say(f"{self.name}: learns from {count(len(results), 'trial')} of {name}")
         if ending := await self._conclude():
             return ending
         sources = source_reader(self._recorder.folder.snapshot(stored.snapshot))
@@ -313,9 +315,6 @@ class StepRun:
             case events.Reported(value=None) | events.TrialPaused():
                 if warning := unused_checkpoint(event, state.subject_of(event)):
                     recorder.say_once(f"{name}: {warning}")
-            case events.EarlierRunCopied():
-                usable = len(within(self.decisions.plan.space, event.results))
-                recorder.say(f"{name}: learns from {count(usable, 'trial')} of {event.name}")
             case events.CostsMeasured(includes_imports=False):
                 costs = f"a start takes {event.start:.2g} s, a pause {event.save:.2g} s"
                 recorder.log(f"{name}: {costs}, and an epoch {event.epoch:.2g} s")

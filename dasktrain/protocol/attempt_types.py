@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -114,6 +115,8 @@ class Report:
     epoch: int
     metrics: dict[str, float]
     last: bool = False
+    made_at: float = field(default_factory=time.monotonic, compare=False)
+    """On the node's clock, since reports reach the master in batches."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -116,6 +116,8 @@ class Update(Call[Decision]):
     token: str
     log: bytes = b""
     reports: tuple[Report, ...] = ()
+    sent_at: float = field(default=0, compare=False)
+    """On the clock of `Report.made_at`."""
     at_rung: bool = False
     """Whether the trial waits to hear if it goes on, before it saves and pauses."""
     progress: Progress | None = None

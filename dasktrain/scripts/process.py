@@ -95,7 +95,8 @@ def template_for(work: CommandWork, trial: RunningTrial) -> Template | None:
     assert trial.sandbox is not None
     folder = trial.sandbox.folder
     variables = variables_for(work, trial, folder) | {launchers.NOTES: _new_notes(trial.workspace)}
-    return start_template(plan, folder, variables, trial.workspace)
+    watches_open = "metrics_file" in work.paths
+    return start_template(plan, folder, variables, trial.workspace, watches_open=watches_open)
 
 
 def _new_notes(workspace: Path) -> str:

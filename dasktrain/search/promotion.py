@@ -64,12 +64,18 @@ class Rung:
         best = itertools.islice(trials.ranking(at.waiting), most_waiting)
         self.waiting = [trials[number] for number in best]
         """The best trials that are paused at this rung and have not diverged, best first."""
-        self.ahead = ranked.count_better(at.judged_score(self.waiting[0])) if self.waiting else 0
-        """How many trials at this rung rank above `waiting[0]`. A tie goes to the earlier trial."""
+        self._ranked, self._at = ranked, at
+
+    def ahead_of(self, trial: SearchTrial) -> int:
+        """How many trials at this rung rank above a waiting one. A tie goes to the earlier."""
+        return self._ranked.count_better(self._at.judged_score(trial))
+
+    def has_waiting(self, trial: SearchTrial) -> bool:
+        return self._at.waiting(trial) is not None
 
     def first_waiting(self, places: int) -> SearchTrial | None:
         """The best waiting trial, if it is among the top `places` of all that reached this rung."""
-        return self.waiting[0] if self.waiting and self.ahead < places else None
+        return next((each for each in self.waiting[:1] if self.ahead_of(each) < places), None)
 
 
 class Promoter:
@@ -106,12 +112,12 @@ class Promoter:
 
     def leading(self, number: int) -> Promotion | None:
         """The promotion of a paused trial, if it is the best that has reached its rung."""
-        is_best = (rung := self._rung_of(number)) is not None and rung.ahead == 0
-        return self._promotion(self._state.trials[number]) if is_best else None
+        trial = self._state.trials[number]
+        rung = self._rung_of(trial)
+        return self._promotion(trial) if rung and rung.ahead_of(trial) == 0 else None
 
-    def _rung_of(self, number: int) -> Rung | None:
-        """The rung at which this trial is the best of those that wait."""
-        return next((r for r in self._rungs if r.waiting and r.waiting[0].number == number), None)
+    def _rung_of(self, trial: SearchTrial) -> Rung | None:
+        return next((rung for rung in self._rungs if rung.has_waiting(trial)), None)
 
     @property
     def stops_losers(self) -> bool:
@@ -128,8 +134,13 @@ class Promoter:
     def _unjudged(self) -> Iterator[SearchTrial]:
         """The trials paused below a first rung that was raised for long trials, furthest first."""
         trials = self._state.trials
-        below = _PausedBelow(self._settings.first_rung)
+        below = _PausedBelow(self._settings.first_rung, self._sign_of_unjudged)
         return (trials[n] for n in (trials.ranking(below) if self.schedule.is_long else ()))
+
+    @property
+    def _sign_of_unjudged(self) -> int:
+        """0, as all of them will be judged, in whatever order."""
+        return 0
 
     # The kinds of promotion
 
@@ -326,9 +337,13 @@ def _first_report(trial: SearchTrial) -> Score | None:
 @dataclass(frozen=True)
 class _PausedBelow:
     rung: int
+    sign: int
+    """The objective's sign, by which trials of one epoch are ordered. With 0 they are not."""
 
     def __call__(self, trial: SearchTrial) -> Score | None:
-        return by_epoch(trial) if trial.status == "paused" and epoch_of(trial) < self.rung else None
+        if trial.status != "paused" or epoch_of(trial) >= self.rung:
+            return None
+        return *by_epoch(trial), self.sign and _cost_at(trial, self.rung, self.sign)
 
 
 def _paused(trial: SearchTrial) -> Score | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ _MOST_FIRST_RUNGS_PER_RESTART, _MOST_OF_A_TRIAL_PER_RESTART = 3, 1 / 8
 """If a restart takes longer than either, pausing is slower than plain ASHA."""
 _SHARE_OF_A_RESTART = 1 / 10
 """A rung is skipped if reaching the next one costs at most this share of a restart."""
-_FINAL_SHARE = 0.2
+_CLOSING_SHARE = 0.2
 """The share of a time budget in which no trial begins, unless one full trial takes longer."""
 OVERTIME = 0.08
 """The share of a time budget by which a rung's best `keep` trials may be late, so that none is lost
@@ -72,20 +73,18 @@ class TimedPromoter(Promoter):
         and a leader whose slot has nothing else to do."""
         if (due := self.next_promotion()) and due.trial == number:
             return due
-        trial, rung = self._state.trials[number], self._rung_of(number)
+        trial = self._state.trials[number]
+        rung, promotion = self._rung_of(trial), self._promotion(trial)
         if rung is None or not self._settings.timed or not self._is_exploring:
             return None
-        promotion, places = (
-            self._promotion(trial),
-            rung.arrived // self._factor if self._restart else 0,
-        )
+        places = rung.arrived // self._factor if self._restart else 0
         # A leader among few rivals is overtaken about twice as often as not.
         at_risk = 2 * ((self._stop(promotion.until) or self._length) - epoch_of(trial))
         is_lenient = self._avoids_resumes or self._restart > at_risk or due is None
         if is_lenient and self._state.budget is None:
             places = max(places, self._state.keep)
         is_affordable = self._affords(promotion, sum(self._final_costs()))
-        return promotion if rung.ahead < places and is_affordable else None
+        return promotion if rung.ahead_of(trial) < places and is_affordable else None
 
     @property
     def _is_exploring(self) -> bool:
@@ -132,6 +131,11 @@ class DeadlinePromoter(TimedPromoter):
         return self._learn_length() or exploring or self._finalist() or self._required_by_keep()
 
     @property
+    def _sign_of_unjudged(self) -> int:
+        """There may be no time to judge them all, so the best so far come first."""
+        return 1 if self._state.direction == "min" else -1
+
+    @property
     def _factor(self) -> int:
         return 3 * self._settings.reduction_factor
 
@@ -139,7 +143,9 @@ class DeadlinePromoter(TimedPromoter):
     def _is_exploring(self) -> bool:
         timing = self._timing
         full = self._seconds(None, self._length)
-        final = max(math.ceil(self._state.keep / timing.slots) * full, _FINAL_SHARE * self._budget)
+        final = max(
+            math.ceil(self._state.keep / timing.slots) * full, _CLOSING_SHARE * self._budget
+        )
         return self._left > self._seconds(None, self._stop(self._until(0))) + final
 
     def _learn_length(self) -> Promotion | None:
@@ -152,16 +158,17 @@ class DeadlinePromoter(TimedPromoter):
 
     def _finalist(self) -> Promotion | None:
         ranked = [
-            (rung.ahead + place, -rung.epoch, trial.number)
+            (rung.ahead_of(trial), -rung.epoch, trial.number)
             for rung in self._rungs
-            for place, trial in enumerate(rung.waiting)
+            for trial in rung.waiting
         ]
         state, overtime = self._state, OVERTIME * self._budget
         options = [
             (self._promotion(state.trials[number]), overtime if ahead < state.keep else 0)
             for ahead, _, number in sorted(ranked)
         ]
-        options += [(self._promotion(trial), 0) for trial in self._unjudged()]
+        unjudged = itertools.islice(self._unjudged(), self._most_waiting)
+        options += [(self._promotion(trial), 0) for trial in unjudged]
         options += [(Promotion(None, self._until(0)), 0)] if self._state.may_begin else []
         for promotion, more in options:
             is_in_time = self._seconds(promotion.trial, self._length) <= self._left + more
@@ -172,8 +179,10 @@ class DeadlinePromoter(TimedPromoter):
     def _seconds(self, number: int | None, until: int) -> float:
         """How long a paused trial, or with `None` a new one, takes to reach an epoch."""
         timing = self._timing
+        # Only a second attempt on a slot can show that the upper bound is the true cost.
+        restart = 0 if timing.is_upper_bound else timing.restart
         if number is None:
-            return timing.restart + until * timing.epoch
-        start = 0 if number == self._state.arrived else timing.restart
+            return restart + until * timing.epoch
+        start = 0 if number == self._state.arrived else restart
         epochs = max(until - epoch_of(self._state.trials[number]), 1)
         return start + epochs * timing.epoch_of(number)

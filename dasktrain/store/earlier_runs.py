@@ -9,6 +9,7 @@ from dasktrain.core.search.earlier import results_of, within
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
 from dasktrain.errors import InputError
+from dasktrain.spec.pipeline import SET_ASIDE
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
@@ -39,7 +40,8 @@ def read_earlier_run(name: str, plan: StepPlan, project: Path) -> events.Earlier
         if not within(plan.space, results):
             raise InputError("none of its trials lies in this step's space; widen that")
     except (InputError, OSError) as error:
-        raise InputError(f'step "{plan.name}" cannot learn_from {name}: {error}') from None
+        hint = f". Did you mean {SET_ASIDE}?" if "aside" in name.lower() else ""
+        raise InputError(f'step "{plan.name}" cannot learn_from {name}: {error}{hint}') from None
     return events.EarlierRunCopied(name=name, results=results)
 
 

@@ -63,6 +63,7 @@ def describe_step(plan: StepPlan, planned: int | None = None) -> str:
         parts += ["the grid has more points than that"] if grid_is_larger else []
         verb = "paused and pruned" if plan.rungs.pause else "pruned"
         parts += [f"{verb} by {step.pruner.type}"] if step.pruner else []
+        parts += [f"learning from {in_words(step.learn_from)}"] if step.learn_from else []
         parts += [f"for up to {count(step.epoch_budget, 'epoch')}"] if step.epoch_budget else []
         parts += [f"for up to {step.time_budget:g} s"] if step.time_budget else []
         parts += [f"until {step.target:g} is reached"] if step.target is not None else []

@@ -243,7 +243,7 @@ class Relay:
         if len(remaining) == 1:
             log += remaining[0].closing_lines
         update = replace(update, log=log, reports=(*self._reports,), is_shared=len(remaining) > 1)
-        return self._with_environment(update)
+        return self._ready_to_send(update)
 
     # Streaming, for a lone trial
 
@@ -325,7 +325,7 @@ class Relay:
 
         async def call(takes_more: bool, leaving: tuple[TrialKey, ...]) -> Lineup:
             await self._check_files(before_saving=any(each.manifest is not None for each in batch))
-            sent = tuple(map(self._with_environment, batch))
+            sent = tuple(map(self._ready_to_send, batch))
             return await self.link.call(Round(self._token, sent, takes_more, leaving))
 
         batch: list[Update] = []
@@ -352,7 +352,7 @@ class Relay:
             update = replace(update, reports=tuple(self._reports), progress=self._progress)
             self._reports, self._progress = [], None
             await self._check_files(before_saving=update.checkpoint is not None)
-            return await self._call(self._with_environment(update))
+            return await self._call(self._ready_to_send(update))
 
     async def _call(self, update: Update) -> Decision:
         call = self.link.call(update)
@@ -385,8 +385,9 @@ class Relay:
             raise Edited(self.project.on_head_node(path))
         await self.runner.usage.check(before_saving=before_saving)
 
-    def _with_environment(self, update: Update) -> Update:
-        """Add the library versions, as of the last `_check_files`, to a checkpoint or an end."""
+    def _ready_to_send(self, update: Update) -> Update:
+        """Add the time and, to a checkpoint or an end, the libraries of the last `_check_files`."""
+        update = replace(update, sent_at=time.monotonic())
         if update.checkpoint is None and update.end is None:
             return update
         return replace(update, environment=self.runner.usage.environment)

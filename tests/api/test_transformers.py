@@ -57,7 +57,7 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
     steps = read_file(project.folder / "hf.yaml").data["steps"]
     killed["objectives"] = {"eval_loss": "min"}
     paused = {"name": "paused", "pruner": "auto", "space": {"params.name": {"choice": ["rests"]}}}
-    project.pipeline(*steps, killed, killed | paused)
+    project.pipeline(*steps, killed, killed | paused | {"reproducible": 1})
     kills = "hit-13", "hit-before-evaluating-24"
     gates.hold(*kills)
     master = project.start_run(cpus=1)

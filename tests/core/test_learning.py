@@ -81,6 +81,15 @@ def test_trials_that_an_update_sets_aside_guide_their_successors():
     assert new.kept[0] >= 12
 
 
+def test_a_search_with_the_same_seed_draws_other_points_than_the_one_it_learns_from():
+    old = simulation(sampler="random", trials=8).run().steps["search"].trials.values()
+    simulated = simulation(sampler="random", trials=8, learn_from="old")
+    results = [(trial.plan.hps, trial.performance["loss"]) for trial in old]
+    simulated.log.append(("search", events.EarlierRunCopied(name="old", results=results)))
+    new = simulated.run().steps["search"].trials.values()
+    assert len({trial.point for trial in old} & {trial.point for trial in new}) == 3
+
+
 def test_only_results_within_the_space_are_used():
     domains = {
         "lr": Domain(uniform=[0, 1]),

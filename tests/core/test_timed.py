@@ -143,6 +143,40 @@ def test_after_the_time_budget_only_a_leading_trial_may_go_on(leads):
     assert statuses == ["finished", "finished" if leads else "stopped"]
 
 
+@pytest.mark.parametrize(("slots", "keep", "budget"), [(1, 2, 60), (2, 1, 60), (4, 3, 150)])
+def test_long_trials_that_there_is_no_time_to_judge_are_taken_best_first(slots, keep, budget):
+    def metrics(desc, epoch):
+        return {"loss": desc["params"]["x"] + 1 / epoch}
+
+    keys = {"trials": None, "time_budget": budget, "keep": keep, "params": {"length": 100}}
+    run = simulation(metrics, **keys).run(slots)
+    tried = sorted(trials_of(run), key=lambda trial: trial.plan.hps["params.x"])
+    assert run.kept("search")[0] is tried[0]
+    assert sum(trial in tried[:8] for trial in run.kept("search")) == keep
+
+
+def test_a_slow_first_start_does_not_end_the_search():
+    def load_the_data(_):
+        is_first = simulated.started("search") and not recorded(simulated, events.Reported)
+        simulated.now += 35 if is_first and simulated.now < 35 else 0
+
+    simulated = simulation(trials=None, time_budget=60)
+    assert len(trials_of(simulated.run(user=load_the_data))) > 20
+
+
+def test_a_paused_trial_keeps_no_later_one_from_going_on():
+    simulated = simulation(trials=30)
+    step = simulated.run(4, start_seconds=8).steps["search"]
+    arrived = []
+    for event in recorded(simulated, (events.Reported, events.PrunedAtRung)):
+        if isinstance(event, events.Reported):
+            arrived += [event.value] if event.epoch == 1 else []
+        elif step.trials[event.number].epoch == 1:
+            assert sum(value < arrived[-1] for value in arrived) >= len(arrived) // 3
+    assert recorded(simulated, events.TrialPaused)
+    assert recorded(simulated, events.PrunedAtRung)
+
+
 def test_without_pausing_no_trial_starts_that_the_time_budget_would_stop():
     pruner = {"type": "asha", "timed": True, "first_rung": 99}
     run = simulation(trials=None, time_budget=4.2, pruner=pruner).run()

@@ -1,13 +1,17 @@
 """A script that is forked from a template behaves as under `python train.py`."""
 
 import json
+import os
 import re
 import signal
+import socket
 
 import pytest
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.scripts.forks.imports import preloading
+from dasktrain.scripts.forks.template import Fork, Template
+from dasktrain.scripts.hooks.template import SOCKET
 from tests.harness import write_files_in
 from tests.machines import allowing
 
@@ -67,8 +71,9 @@ def test_only_a_script_of_the_project_in_this_python_is_forked(tmp_path, line, i
 def test_the_optimizers_imports_wait_if_the_project_may_set_their_variables(tmp_path):
     files = {"train.py": "import torch"}
     assert planned(tmp_path, "python train.py", files, trains=True) == ["torch", "torch._dynamo"]
-    files["compiling.py"] = "os.environ['TORCHINDUCTOR_CACHE_DIR'] = 'here'"
-    assert planned(tmp_path, "python train.py", files, trains=True) == ["torch"]
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
+        files["setting.py"] = f"os.environ['{name}'] = 'here'"
+        assert planned(tmp_path, "python train.py", files, trains=True) == ["torch"]
 
 
 OBSERVER = """
@@ -238,6 +243,54 @@ def test_a_librarys_own_generator_differs_between_forks(project):
     first, second = (line_of(each, "drawn") for each in project.open()["s"].records)
     assert first[0] != second[0]
     assert first[1] == second[1]
+
+
+def test_a_librarys_reference_to_open_is_watched_for_the_metrics_file(project):
+    library(project, "einops", "OPEN = open")
+    project.write(
+        "train.py",
+        """
+        import einops
+        assert einops.OPEN is open
+        open("model.pt", "w").close()
+        open("log.csv", "w").write("val_loss\\n1\\n")
+        """,
+    )
+    step = search("s", "python train.py", [1])
+    project.pipeline(step | {"command": step["command"] | {"metrics_file": "log.csv"}})
+    project.run(cpus=1)
+    assert project.open()["s"].best.performance == {"val_loss": 1}
+
+
+def test_a_template_that_fails_never_runs_the_script(project):
+    library(project, "einops", "import socket\nsocket.socket = None")
+    project.write(
+        "train.py",
+        f"""
+        import sys, einops
+        print(sys.argv[1:], file=open({str(project.base / "starts")!r}, "a"))
+        open("model.pt", "w").close()
+        print("val_loss: 1")
+        """,
+    )
+    project.pipeline(search("s", "python train.py", [1]))
+    project.run(cpus=1)
+    assert (project.base / "starts").read_text() == "['--x=1']\n"
+    assert "TypeError" in log_of(project.open()["s"].best)
+
+
+def test_a_fork_that_has_been_closed_still_answers(tmp_path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(tmp_path / SOCKET))
+        server.listen()
+        template = Template(os.getpid(), tmp_path, ["python", "t.py"], {}, b"")
+        fork = Fork(template, template.words, tmp_path, {}, tmp_path / "output")
+        with server.accept()[0] as connection:
+            connection.recv(1 << 16)
+            connection.sendall(b"7\n8 9\n7 768\n")
+    assert fork.descendants() == []
+    fork.close()
+    assert (fork.descendants(), fork.exit_code(), fork.ended_orphans()) == ([], 3, [(8, -9)])
 
 
 def test_a_killed_template_costs_one_attempt(project):

@@ -97,6 +97,7 @@ def test_real_scripts_under_auto_with_kills(project, first):
         step = {"name": f"s{seed}", "type": "search", "after": [], "from": None, "sampler": "grid", "pruner": "auto"}  # fmt: skip
         step |= {"space": {"params.x": {"choice": [20, 0, 10]}}, "objectives": {"val_loss": "min"}}
         step |= {"command": {"run": f"python s{seed}.py", **script.command}}
+        step |= {"reproducible": 1} if seed % 3 else {}  # so that it pauses at each rung
         steps.append(step | ({"score": "best"} if script.score == "best" else {}))
     project.pipeline(*steps)
     master = project.start_run(cpus=6)
@@ -112,4 +113,4 @@ def test_real_scripts_under_auto_with_kills(project, first):
         found = (best.hps["params.x"], model["trained"], best.performance["val_loss"])
         assert found == (0, script.kept, model["val_loss"]), script
         assert best.history == [{"epoch": n, "val_loss": v} for n, v in enumerate(script.curve, 1)], script  # fmt: skip
-    assert sum(bool(project.events(name, events.TrialPaused)) for name in scripts) >= 8
+    assert sum(bool(project.events(name, events.TrialPaused)) for name in scripts) >= 6

@@ -40,15 +40,14 @@ def uncopied_runs(step: StepState | None, plan: StepPlan) -> list[str]:
     return [name for name in plan.step.learn_from if name != SET_ASIDE and name not in copied]
 
 
-def earlier_results(step: StepState, plan: StepPlan) -> list[list[Result]]:
+def earlier_results(step: StepState, plan: StepPlan) -> dict[str, list[Result]]:
     """For each source of `learn_from`, its results that lie in the space, best first."""
     sources = dict(step.earlier)
     if SET_ASIDE in plan.step.learn_from:
         metric, direction = next(iter(plan.objectives.items()))
         sign = 1 if direction == "min" else -1
         sources[SET_ASIDE] = results_of(step.set_aside.values(), plan, metric, sign)
-    found = (within(plan.space, sources.get(name, ())) for name in plan.step.learn_from)
-    return list(filter(None, found))
+    return {name: within(plan.space, sources.get(name, ())) for name in plan.step.learn_from}
 
 
 def within(space: Space, results: Iterable[Result]) -> list[Result]:

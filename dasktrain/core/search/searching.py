@@ -81,7 +81,7 @@ class Searcher:
 
     @cached_property
     def _earlier(self) -> list[list[Result]]:
-        return earlier_results(self._step, self._plan)
+        return list(filter(None, earlier_results(self._step, self._plan).values()))
 
     @cached_property
     def _to_try_first(self) -> list[Point]:
@@ -167,7 +167,8 @@ class Searcher:
         costs, budget = self._step.costs, self._plan.step.time_budget
         if not (costs and budget and self._plan.rungs.timed and self._shortest):
             return False
-        return self._step.elapsed(now) + (costs.start + self._shortest * costs.epoch) / 1.5 > budget
+        start = 0 if costs.includes_imports else costs.start
+        return self._step.elapsed(now) + (start + self._shortest * costs.epoch) / 1.5 > budget
 
     def _trials_left(self) -> int | None:
         size = planning.search_size(self._run, self._plan)
@@ -243,7 +244,9 @@ class Searcher:
         fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
         fallback = None
         for attempt in range(_MAX_TRIES):
-            search = replace(self._view(index, attempt, self._others), _earlier=self._earlier)
+            # An earlier search may have had the same seed, and so the same random points.
+            salt = (attempt, *map(len, self._earlier)) if self._earlier else attempt
+            search = replace(self._view(index, salt, self._others), _earlier=self._earlier)
             if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
                 point = draw(space.domains, search.seed, fixed or {})
             elif (proposed := self._sampler.propose(search)) is None:

@@ -280,6 +280,8 @@ class Reported(TrialEvent):
     """The first objective's value for the pruner; `None` if the epoch was reported before."""
     pruned_by: str | None = None
     """A hash of the pruner and the objective, if this report got the trial pruned."""
+    delay: float = 0
+    """The seconds that the report had waited on its node by `time`."""
 
 
 class Progressed(TrialEvent):

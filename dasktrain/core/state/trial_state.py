@@ -416,7 +416,7 @@ class TrialState:
     def _add_report(self, event: events.Reported) -> None:
         self.is_as_resumed = False
         for attempt in self.attempts[-1:]:
-            attempt.last_report = Moment(event.time, event.epoch)
+            attempt.last_report = Moment(event.time - event.delay, event.epoch)
             attempt.first_report = attempt.first_report or attempt.last_report
         # A trial that ignores its checkpoint reports the earlier epochs again.
         while self.history and self.epoch > event.epoch:

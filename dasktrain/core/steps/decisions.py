@@ -242,7 +242,13 @@ class StepDecisions:
     # Recording what attempts do
 
     def report(
-        self, trial: TrialState, epoch: int, metrics: Metrics, last: bool, now: float
+        self,
+        trial: TrialState,
+        epoch: int,
+        metrics: Metrics,
+        last: bool,
+        now: float,
+        delay: float = 0,
     ) -> None:
         value = metrics.get(next(iter(self.plan.objectives), ""))
         if trial.curve and epoch <= trial.reached:
@@ -257,7 +263,13 @@ class StepDecisions:
         rule = planning.pruning_rule(self.plan) if pruned else None
         self._emit(
             events.Reported(
-                **trial.ids, time=now, epoch=epoch, metrics=metrics, value=value, pruned_by=rule
+                **trial.ids,
+                time=now,
+                epoch=epoch,
+                metrics=metrics,
+                value=value,
+                pruned_by=rule,
+                delay=delay,
             )
         )
 

@@ -27,7 +27,7 @@ _STANDARD = sys.stdlib_module_names - {"__main__", "antigravity", "readline"}
 _HARMLESS_OPTIONS = ("-u", "-B", "-O", "-OO")
 _OF_OPTIMIZERS = Import("torch._dynamo")
 """torch imports this for its first optimizer, which takes as long as importing torch itself."""
-_ITS_VARIABLES = re.compile(rb"\b(TORCH[A-Z_]|TRITON_)")
+_ITS_VARIABLES = re.compile(rb"\b(TORCH[A-Z_]|TRITON_|TMPDIR)")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,12 @@ class Template:
 
 
 def start_template(
-    plan: Preloading, folder: Path, variables: Mapping[str, str], workspace: Path
+    plan: Preloading,
+    folder: Path,
+    variables: Mapping[str, str],
+    workspace: Path,
+    *,
+    watches_open: bool,
 ) -> Template | None:
     """Start a template with as many of the imports as allow a fork, or `None` if that is no use."""
     if not plan.is_useful:
@@ -47,6 +52,7 @@ def start_template(
     (workspace / SOCKET).unlink(missing_ok=True)
     order = {
         "imports": plan.imports,
+        "watches_open": watches_open,
         "workspace": str(workspace),
         "folder": str(folder),
         "script_folder": os.path.realpath(folder / plan.script_folder),
@@ -65,7 +71,8 @@ def start_template(
         while not verdict and (line := lines.readline()):
             text, _, verdict = line.partition(VERDICT)
             printed += text
-    count, obstacle = json.loads(verdict) if verdict else (0, "ended its process")
+    last_words = b"".join(printed.splitlines()[-1:]).decode(errors="replace")
+    count, obstacle = json.loads(verdict) if verdict else (0, f"ahead failed ({last_words})")
     if obstacle is None:
         process.returncode = 0  # or `subprocess` would warn of it, and wait for it
         linux.spare(process.pid)
@@ -76,7 +83,7 @@ def start_template(
     module = plan.imports[count].module
     forking.log(f"importing {module} {obstacle}, so that is repeated for each trial")
     shorter = dataclasses.replace(plan, imports=plan.imports[:count])
-    return start_template(shorter, folder, variables, workspace)
+    return start_template(shorter, folder, variables, workspace, watches_open=watches_open)
 
 
 class Fork:
@@ -135,6 +142,8 @@ class Fork:
         return int(pid), {each: os.waitstatus_to_exitcode(status) for each, status in statuses}
 
     def _receive(self, flags: int) -> bool:
+        if self._is_over:  # the socket may be closed
+            return False
         try:
             data = self._socket.recv(1 << 16, flags)
         except BlockingIOError:

@@ -17,7 +17,7 @@ import socket
 import sys
 
 from ...isolation.patches import forkability, observer
-from . import launchers
+from . import launchers, writes
 from .channel import with_socket_path
 
 TYPE_CHECKING = False
@@ -37,6 +37,8 @@ def serve() -> None:
     if site.ENABLE_USER_SITE:
         site.execusercustomize()
     launchers.install()  # before `subprocess` takes its own reference to `os.waitpid`
+    if order["watches_open"]:
+        writes.wrap_open()
     with _unseeded_generators() as generators:
         count, obstacle = _import(order["imports"], order["script_folder"])
     server = None if obstacle else _listen(order["workspace"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import io
 import os
 import re
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _COMPARED_FILES = 4
 """How many saved files are compared with the live weights, which walks all Python objects."""
+_after_open: list[Callable[[Any, Any], None]] = []
 
 
 def watch_saves(channel: Channel, pattern: str) -> None:
@@ -81,8 +83,7 @@ def watch_metrics_file(channel: Channel, pattern: str) -> None:
     """Wrap `open`, so that each row of the metrics file is flushed and announced as written."""
     longest: dict[str, int] = {}
 
-    def open_announced(original: Any, file: Any, *arguments: Any, **keywords: Any) -> Any:
-        opened = original(file, *arguments, **keywords)
+    def announce(opened: Any, file: Any) -> None:
         if isinstance(opened, io.TextIOWrapper) and opened.writable() and _is_at(file, pattern):
             descriptor, name = opened.fileno(), os.fsdecode(file)
 
@@ -93,9 +94,22 @@ def watch_metrics_file(channel: Channel, pattern: str) -> None:
 
             opened.reconfigure(line_buffering=True)
             _announce_writes(opened, channel, is_new, is_direct=True)
+
+    _after_open.append(announce)
+    wrap_open()
+
+
+@functools.cache
+def wrap_open() -> None:
+    """Wrap `open` once. A template does so early, since libraries keep references to it."""
+
+    def open_watched(original: Any, file: Any, *arguments: Any, **keywords: Any) -> Any:
+        opened = original(file, *arguments, **keywords)
+        for watch in _after_open:
+            watch(opened, file)
         return opened
 
-    wrap(builtins, "open", open_announced)
+    wrap(builtins, "open", open_watched)
     vars(io)["open"] = builtins.open
 
 

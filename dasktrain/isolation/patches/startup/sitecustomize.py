@@ -46,9 +46,13 @@ if __name__ == "sitecustomize":
     _HERE = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     if "DASKTRAIN_TEMPLATE" in os.environ:
-        _import_shadowed_sitecustomize()
-        _module("scripts.hooks.template").serve()
-        _install_patches()
+        try:
+            _import_shadowed_sitecustomize()
+            _module("scripts.hooks.template").serve()
+            _install_patches()
+        except BaseException:  # Python would go on, and run the script without its arguments
+            sys.__excepthook__(*sys.exc_info())
+            os._exit(1)
     else:
         if sys.version_info >= (3, 8):  # noqa: UP036
             _install_patches()
