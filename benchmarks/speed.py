@@ -13,6 +13,7 @@ from collections.abc import Collection
 from benchmarks import (
     checkpoints,
     commands,
+    deadline,
     external_cluster,
     fusing,
     growth,
@@ -30,6 +31,7 @@ from benchmarks.tables import hardware, stolen_seconds, versions
 
 CASES = {
     "scripts": scripts.scripts,
+    "deadline": deadline.deadline,
     "startup": races.startup,
     "empty": races.empty,
     "isolation": isolation.isolation,

@@ -114,7 +114,7 @@ def test_auto_ends_near_its_time_budget_and_holds_no_idle_slot(
     assert result.busy + result.given_up > 0.95
 
 
-@pytest.mark.parametrize("more", [["--only", "scripts"], ["--against", "HEAD"]], ids=str)
+@pytest.mark.parametrize("more", [["--only", "scripts,deadline"], ["--against", "HEAD"]], ids=str)
 def test_the_script_and_another_commit_are_measured(project, more):
     argv = [sys.executable, "-m", "benchmarks.speed", "--quick", "--runs", 1, *more]
     said = project.spawn([*argv, "--without", "ray-reuse,ray-default"], cwd=ROOT).ends()

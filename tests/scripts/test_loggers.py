@@ -126,7 +126,9 @@ def test_a_paused_lightning_script_without_a_logger_keeps_its_best_checkpoint(pr
 
     project.write("t.py", LIGHTNING)
     saves = {"checkpoint": "last/*.ckpt", "resume": "{checkpoint}", "model": "best/*.ckpt"}
-    project.pipeline(search("s", {"run": "python t.py saving", **saves}, "val_loss") | {"reproducible": 1})
+    project.pipeline(
+        search("s", {"run": "python t.py saving", **saves}, "val_loss") | {"reproducible": 1}
+    )
     assert "without pausing" not in project.run(cpus=1)
     best = project.open()["s"].best
     assert (best.attempts, best.performance) == (3, {"val_loss": 2})
