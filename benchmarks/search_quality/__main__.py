@@ -13,7 +13,9 @@ from benchmarks.tables import progress, versions
 
 
 def _curves(arguments: argparse.Namespace) -> str:
-    return compare_on_curves(read_tables(arguments.curves), arguments.seeds or 8)
+    return compare_on_curves(
+        read_tables(arguments.curves), arguments.seeds or 6, quick=arguments.quick
+    )
 
 
 def _episodes(arguments: argparse.Namespace) -> str:
@@ -49,7 +51,7 @@ def main() -> None:
     add = parser.add_argument
     add("--curves", type=Path, metavar="FOLDER", help="holds taskset/, lcbench/ or both")
     add("--only", choices=list(_PARTS), help="tpe: test functions; asha: real training")
-    add("--seeds", type=int, help="how many (curves: 8, episodes: 40, tpe: 20, asha: 10)")
+    add("--seeds", type=int, help="how many (curves: 6, episodes: 40, tpe: 20, asha: 10)")
     add("--quick", action="store_true", help="tiny sizes, to try the benchmark")
     arguments = parser.parse_args()
     if arguments.seeds is not None and arguments.seeds < 3:

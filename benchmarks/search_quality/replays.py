@@ -40,15 +40,20 @@ class Mean(NamedTuple):
         return f"{self.value:.3f} ± {self.error:.3f}"
 
 
-def compare_on_curves(tables: Sequence[CurveTable], seeds: int) -> str:
+def compare_on_curves(tables: Sequence[CurveTable], seeds: int, *, quick: bool) -> str:
     """Every second TaskSet task, by name, was used for tuning, and is left out here."""
     of_taskset = [each for each in tables if each.family == TASKSET]
     tuned_on, tasks = of_taskset[::2], of_taskset[1::2]
     others = [[each] for each in tables if each.family != TASKSET]
     with ProcessPoolExecutor() as pool:
         replays, parts = _Replays(pool, seeds), []
+        if quick:
+            return replays.grid(tasks or tables, [(8, 10)])
         if tasks:
-            parts += [replays.grid(tasks), replays.learning(tasks, tuned_on)]
+            parts += [
+                replays.grid(tasks, itertools.product(_TIMES, _STARTS)),
+                replays.learning(tasks, tuned_on),
+            ]
         noisy = [[each.with_noise() for each in tasks]] if tasks else []
         return "\n\n".join([*parts, replays.variants(tasks, [*others, *noisy])])
 
@@ -58,9 +63,9 @@ class _Replays:
     pool: ProcessPoolExecutor
     seeds: int
 
-    def grid(self, tasks: Sequence[CurveTable]) -> str:
+    def grid(self, tasks: Sequence[CurveTable], machines: Iterable[tuple[int, int]]) -> str:
         rows = []
-        for slots, start in itertools.product(_TIMES, _STARTS):
+        for slots, start in machines:
             is_close = slots == 1 or (slots, start) == _HEADLINE
             seeds = self.seeds * (_MORE_SEEDS if is_close else 1)
             cell = _cell(slots, start, tasks[0])

@@ -125,7 +125,7 @@ def test_the_script_and_another_commit_are_measured(project, more):
 @pytest.mark.parametrize(
     ("part", "row"),
     [
-        ("curves", "| 8 | 2 | 30 | "),
+        ("curves", "| 8 | 10 | 30 | "),
         ("episodes", "| auto | 4 | "),
         ("tpe", "| Branin | dasktrain auto | "),
         ("proposals", "| a proposal after 50 trials | median | slowest |"),

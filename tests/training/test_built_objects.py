@@ -244,7 +244,8 @@ def test_in_a_run_a_trial_resumes_exactly_or_restarts_for_free(project, gates):
     step = {"type": "train", "from": None, "seed": 1, "retries": 0, "trainer": trainer}
     step |= {"model": "lazy:Net", "data": "lazy:data"}
     space = {"trainer.optimizer.lr": {"choice": [0.1, 1e-3, 1e-4]}}
-    search = step | {"type": "search", "sampler": "grid", "space": space, "pruner": "auto"}
+    search = step | {"type": "search", "sampler": "grid", "space": space}
+    search["pruner"] = {"type": "asha", "pause": True}
     project.pipeline(
         search | {"name": "calm", "pruner": None},
         search | {"name": "resumed", "model": {"type": "lazy:Net", "is_savable": True}},
