@@ -67,7 +67,7 @@ def test_pauses_change_neither_a_functions_set_up_nor_its_later_random_numbers(p
     names = ("restores_first", "restores_in_the_loop")
     results = {}
     for pruner in ("auto", None):
-        steps = (grid("", [1, 2, 3], name=n, pruner=pruner) | {"function": f"draws:{n}"} for n in names)  # fmt: skip
+        steps = (grid("", [1, 2, 3], name=n, pruner=pruner, reproducible=1) | {"function": f"draws:{n}"} for n in names)  # fmt: skip
         project.pipeline(*steps)
         project.out = project.out.with_name(str(pruner))
         project.run(cpus=1)

@@ -24,6 +24,9 @@ START = """
 """
 SAVES = {"checkpoint": "last.json", "resume": "--resume {checkpoint}"}
 
+PAUSING = {"reproducible": 1}
+"""Makes a trial pause at each rung, even if it is promoted at once."""
+
 
 def write(project, loop, command, *, kind="search", run="python t.py", **keys):
     project.write("t.py", textwrap.dedent(START) + textwrap.dedent(loop))
@@ -66,7 +69,12 @@ def test_a_script_that_forgets_its_best_and_saves_it_late_keeps_it_through_pause
                 best = loss
                 save(f"{out}/best.json")
     """
-    write(project, loop, SAVES | {"checkpoint": "out/*/last.json", "model": "out/*/best.json"})
+    write(
+        project,
+        loop,
+        SAVES | {"checkpoint": "out/*/last.json", "model": "out/*/best.json"},
+        **PAUSING,
+    )
     project.run(cpus=1)
     best = project.open()["s"].best
     assert (best.attempts, best.performance, model_of(best)["epoch"]) == (3, {"val_loss": 0.1}, 3)
@@ -118,7 +126,7 @@ def test_a_script_that_resumes_without_its_optimizers_state_is_no_longer_paused(
             print(f"epoch {epoch}/3 val_loss: {weight.item()}")
             save("last.json", epoch=epoch, best=weight.item())
     """
-    write(project, loop, SAVES, space={"params.x": {"choice": [0]}})
+    write(project, loop, SAVES, space={"params.x": {"choice": [0]}}, **PAUSING)
     assert "resumes without its optimizer's state" in project.run()
     assert project.open()["s"].best.performance == {"val_loss": 99 - 1 - 1.5 - 1.75}
 
@@ -140,7 +148,7 @@ def test_a_script_whose_resume_skips_weights_is_no_longer_paused(project, gates,
             print(f"epoch {{epoch}}/3 val_loss: {{model.weight.item()}}")
             save("last.json", epoch=epoch, best=model.weight.item())
     """
-    write(project, loop, SAVES, space={"params.x": {"choice": [0]}})
+    write(project, loop, SAVES, space={"params.x": {"choice": [0]}}, **PAUSING)
     assert ("without some of its weights" in project.run()) == (saved_as == "older_name")
     assert project.open()["s"].best.performance == {"val_loss": 96}
 
@@ -232,7 +240,7 @@ def test_a_shell_script_is_followed_from_outside(project):
         done
     """)  # fmt: skip
     command = {"run": "sh t.sh", "checkpoint": "last", "model": "best"}
-    project.pipeline({"name": "s", "type": "search", "command": command, "objectives": {"val_loss": "min"}, "space": {"params.x": {"choice": [0]}}, "sampler": "grid", "pruner": "auto"})  # fmt: skip
+    project.pipeline({"name": "s", "type": "search", "command": command, "objectives": {"val_loss": "min"}, "space": {"params.x": {"choice": [0]}}, "sampler": "grid", "pruner": "auto", **PAUSING})  # fmt: skip
     project.run()
     best = project.open()["s"].best
     assert (best.performance, best.load_model().read_text()) == ({"val_loss": 1}, "1\n")
