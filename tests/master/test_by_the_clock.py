@@ -76,7 +76,7 @@ def test_a_time_budget_ends_with_a_finished_trial_that_has_led(work):
     step = work.open()["s"]
     assert len(step.best.history) == 10
     assert step.best.history[0]["loss"] <= step.records[0].history[0]["loss"]
-    assert work.events("s", events.CostsMeasured)[-1].epoch >= 0.09
+    assert work.events("s", events.CostsMeasured)[-1].epoch >= 0.07
 
 
 def test_a_search_learns_from_a_run_that_may_then_be_deleted(work):

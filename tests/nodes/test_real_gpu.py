@@ -93,7 +93,7 @@ def test_a_paused_function_draws_what_an_unpaused_one_does(gpu, at_import):
     space = {"params.x": {"choice": [1, 2, 3, 4]}}
     search = {"type": "search", "sampler": "grid", "space": space, "objectives": {"loss": "min"}}
     drawn = []
-    for pruner in ({"pruner": "auto"}, {}):
+    for pruner in ({"pruner": "auto", "reproducible": 4}, {}):
         gpu.out = gpu.base / "runs" / str(len(drawn))
         gpu.pipeline(step("draw", resources={"gpus": 0.5}, **search, **pruner))
         gpu.run()
@@ -134,7 +134,7 @@ def test_the_example_script_is_searched_on_a_shared_gpu(gpu):
 def test_a_paused_script_has_the_scores_of_an_unpaused_one(gpu):
     gpu.copy("examples/script")
     shared = ["--set", "steps.sweep.resources.gpus=0.125", "--set", "steps.sweep.sampler=random"]
-    gpu.run(*shared, cpus=8)
+    gpu.run(*shared, "--set", "steps.sweep.reproducible=6", cpus=8)
     paused, gpu.out = gpu.open()["sweep"].best, gpu.base / "runs" / "unpaused"
     gpu.run(*shared, "--set", "steps.sweep.pruner=null", cpus=8)
     whole = gpu.open()["sweep"].records[paused.worker_id]

@@ -107,7 +107,7 @@ def test_a_script_that_saves_only_weights_is_no_longer_paused(project, gates, sh
             save("last.json")
             print(f"{shown} trained: {{state['epoch']}} val_loss: {{given.x + 1 / state['epoch']}}")
     """
-    write(project, loop, SAVES)
+    write(project, loop, SAVES, pruner={"type": "asha", "pause": True})
     assert "s: continues without pausing, as the script resumed at" in project.run(cpus=1)
     best, other = project.open()["s"].records
     assert [(row["epoch"], row["trained"]) for row in best.history] == [(n, n) for n in range(1, 6)]
