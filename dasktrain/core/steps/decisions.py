@@ -186,10 +186,11 @@ class StepDecisions:
     def _first_waiting(
         self, searcher: Searcher, passed: Container[TrialState], now: float
     ) -> TrialState | None:
-        """The lowest trial that may start. One that was interrupted keeps its turn."""
-        waiting = [trial for trial in self.state.waiting.values() if trial not in passed]
-        waiting.sort(key=lambda t: (t.is_at_last_pause or not t.attempts, t.key))
-        return next((trial for trial in waiting if searcher.may_start(trial, now)), None)
+        waiting = sorted(self.state.waiting.items())
+        if searcher.asks_at_rungs:  # a trial that went on ahead of lower ones keeps its turn
+            waiting.sort(key=lambda item: item[1].is_at_last_pause or not item[1].attempts)
+        trials = (trial for _, trial in waiting if trial not in passed)
+        return next((trial for trial in trials if searcher.may_start(trial, now)), None)
 
     def _promote_due(self, now: float, *, has_slot: bool = False) -> None:
         """Record the promotions and prunings that are due after a trial is planned or stops."""
