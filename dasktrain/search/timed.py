@@ -11,7 +11,7 @@ from dasktrain.search.asha import epoch_of, rung_after
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
 from dasktrain.spec.schema.algorithms import AshaSettings
 
-_NEGLIGIBLE_SECONDS = 0.5
+_NEGLIGIBLE_SECONDS = 0.1
 """A quicker restart counts as free, so that the noise of short times changes no decision."""
 _MOST_FIRST_RUNGS_PER_RESTART, _MOST_OF_A_TRIAL_PER_RESTART = 3, 1 / 8
 """If a restart takes longer than either, pausing is slower than plain ASHA."""
