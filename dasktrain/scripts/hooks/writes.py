@@ -99,7 +99,7 @@ def watch_metrics_file(channel: Channel, pattern: str) -> None:
     wrap_open()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)  # Python 3.8 has no `cache`
 def wrap_open() -> None:
     """Wrap `open` once. A template does so early, since libraries keep references to it."""
 
