@@ -56,6 +56,29 @@ def test_a_trial_that_is_promoted_at_once_stays_in_its_process(work, kind):
     assert len({row["pid"] for row in best.history}) == 1
 
 
+def test_a_trainer_of_several_processes_pauses_and_finishes(project):
+    project.write(
+        "net.py",
+        """
+        import torch
+
+        def net():
+            return torch.nn.Linear(2, 1)
+
+        def data():
+            rows = torch.utils.data.TensorDataset(torch.eye(2).repeat(8, 1), torch.ones(16, 1))
+            return {"train": rows, "val": rows}
+        """,
+    )
+    trainer = {"epochs": 2, "batch_size": 4, "processes": 2, "loss": "mse"}
+    step = {"name": "s", "type": "search", "model": "net:net", "data": "net:data", "trials": 1}
+    step |= {"space": {"trainer.optimizer.lr": {"choice": [0.1]}}, "trainer": trainer}
+    project.pipeline(step | {"pruner": "auto"})
+    project.run()
+    best = project.open()["s"].best
+    assert (best.attempts, len(best.history)) == (2, 2)
+
+
 def test_slow_starts_end_the_pausing_also_after_a_kill(work):
     params = {"loading": 1.5, "epoch": 0.01}
     work.pipeline(grid(0.5, 0.4, 0.9, 0.8, 0.3, 0.7, pruner="auto", params=params, **FUNCTION))

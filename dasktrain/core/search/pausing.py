@@ -75,7 +75,10 @@ class PausingSearcher(Searcher):
         """Subtrials, fused trials and ranks always pause together. So do reproducible trials, as
         timing would otherwise decide whether a script that resumes inexactly has to resume."""
         plan, step = self._plan, self._plan.step
-        has_ranks = step.resources.nodes > 1 or (step.processes and not plan.works[0].is_subprocess)
+        gpus = self._step.gpus or 0
+        has_ranks = step.resources.nodes > 1 or any(
+            work.has_ranks(step.processes, gpus) for work in plan.works
+        )
         return not (step.reproducible or plan.parts or plan.max_group_size > 1 or has_ranks)
 
     def at_rung(self, trial: TrialState, now: float) -> events.TrialEvent | None:

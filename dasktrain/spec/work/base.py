@@ -92,6 +92,10 @@ class Work(ABC):
         """The step's keys that conflict with this work. The desc itself must be valid."""
         yield from ()
 
+    def has_ranks(self, processes: int | None, gpus: float) -> bool:
+        """Whether dasktrain itself may run the work in several processes of one node."""
+        return bool(processes) and not self.is_subprocess
+
     def merge_params(self, weak: Mapping[str, Any], strong: Mapping[str, Any]) -> Any:
         """The `params` of two layers combined, with `strong` taking precedence."""
         return merge(weak, strong, plain=True)

@@ -51,6 +51,9 @@ class TrainerWork(Work):
 
         return Trainer.model_validate(self.desc.get("trainer", {}))
 
+    def has_ranks(self, processes: int | None, gpus: float) -> bool:
+        return gpus > 1 or (self.settings.processes or 1) > 1
+
     @property
     def epochs(self) -> int | None:
         stages = self.settings.by_stage()
