@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.gates import Gates
 from tests.harness import files_of
 from tests.machines import allowing
 from tests.steps import grid
@@ -177,3 +178,43 @@ def test_a_writable_that_cannot_work_is_refused(project, keys, said):
     project.write("t.py", "")
     project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", "model": "out/best.pt"}}, **keys)  # fmt: skip
     assert said in project.cli("check", project.file, status=2)
+
+
+LOOKS = """
+    import os, subprocess
+    import gates
+
+    def looks(trial):
+        if trial.params["x"] == "mounts":
+            subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "data"], check=True)
+            return {"loss": 0}
+        seen = {"loss": len(os.listdir("data")), "has": int(os.path.exists("data/new.bin"))}
+        gates.hold(trial.params["x"])
+        return seen
+"""
+
+
+def looked(project, values):
+    project.write("f.py", LOOKS)
+    project.write("data/old.bin", "")
+    project.pipeline(grid("", values, keep="all") | {"function": "f:looks"})
+    return Gates(project)
+
+
+@pytest.mark.parametrize("way", OVERLAYS)
+def test_after_a_trial_that_wrote_nothing_the_next_sees_the_project_as_it_is_now(project, way):
+    gates = looked(project, ["first", "second"])
+    gates.hold("first")
+    master = project.start_run(cpus=1, prefix=allowing(project, way))
+    gates.reached(master, "first")
+    project.write("data/new.bin", "")
+    gates.release("first")
+    master.ends()
+    seen = [record.performance for record in project.open()["search"].records]
+    assert seen == [{"loss": 1, "has": 0}, {"loss": 2, "has": 1}]
+
+
+def test_a_trials_mount_is_gone_for_the_next(project):
+    looked(project, ["mounts", "second"])
+    project.run(cpus=1, prefix=allowing(project, "overlay"))
+    assert [record.performance["loss"] for record in project.open()["search"].records] == [0, 1]

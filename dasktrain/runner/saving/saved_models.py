@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from dasktrain import disk
 from dasktrain.errors import TrialError
+from dasktrain.isolation import kernel
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.attempt_types import Assignment, Outcome
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
@@ -28,8 +29,6 @@ from dasktrain.runner.saving.optimizer_watch import OptimizerWatch, checksums_in
 from dasktrain.runner.saving.pairing import cost_of
 
 _HISTORY = f"{OWN_FOLDER}/account.json"
-_CLOCK_OF_FILES = 5
-"""Linux's CLOCK_REALTIME_COARSE."""
 _EXACT_REPORTS = 32
 """How many of an attempt's reports wait for the file clock to tick.
 
@@ -64,7 +63,7 @@ class SavedModels:
             self._history.first_files = files
         reports = self._history.reports
         self._attempt = reports[-1].attempt + 1 if reports else 0
-        self._began_at = 0 if reports else time.clock_gettime_ns(_CLOCK_OF_FILES)
+        self._began_at = 0 if reports else kernel.file_time()
         self._row: tuple[int | None, dict[str, float]] = None, {}
         self._reported: _Moment | None = None
         self._reports = 0
@@ -127,10 +126,10 @@ class SavedModels:
 
     def _file_time(self) -> int:
         now = time.time_ns()
-        while self._reports < _EXACT_REPORTS and time.clock_gettime_ns(_CLOCK_OF_FILES) <= now:
+        while self._reports < _EXACT_REPORTS and kernel.file_time() <= now:
             time.sleep(0.0005)
             now = min(now, time.time_ns())  # the clock may be set back
-        return time.clock_gettime_ns(_CLOCK_OF_FILES)
+        return kernel.file_time()
 
     def _place(self, save: Save, saved: _Moment, report: _Moment) -> None:
         """Assign a save to the report before or after it, by optimizer steps or by call sites."""
