@@ -13,21 +13,24 @@ from tests.harness import Project
 _EPOCHS = 12
 _LOADING_SECONDS = 5
 _PARSED = "args = parser.parse_args()\n"
+_SEEDS_OF_A_SHORT_RUN = 7
+"""The order of its few trials decides how long such a search takes, so one seed says little."""
+
+_Lap = tuple[float, float, int]
 
 
-def search(project: Project, pruner: str, trials: int) -> float:
+def search(project: Project, pruner: str, trials: int, seed: int = 0) -> float:
     """The seconds of the example's search. Both pruners get the example's sampler."""
     command = {"run": "python train.py --seed {seed}", "model": "model.pt"}
     command |= {"checkpoint": "last.pt", "resume": "--resume {checkpoint}"}
     step = {"name": "search", "type": "search", "command": command, "params": {"epochs": _EPOCHS}}
     step |= {"space": {"params.lr": {"loguniform": [1e-4, 1e-1]}}, "trials": trials}
-    project.pipeline(
-        step | {"objectives": {"val_loss": "min"}, "sampler": "auto", "pruner": pruner}
-    )
+    step |= {"objectives": {"val_loss": "min"}, "sampler": "auto", "pruner": pruner}
+    project.pipeline(step, seed=seed)
     return measure(lambda: project.start_run(cpus=SLOTS)).seconds
 
 
-def _lap(who: str, trials: int, loading: float, lines: list[str]) -> tuple[float, float, int]:
+def _lap(who: str, trials: int, loading: float, seed: int, lines: list[str]) -> _Lap:
     """The seconds, the best loss and the starts. `auto` leaves its trials' arguments in `lines`."""
     with fresh_project("examples/script") as project, on_cores(SLOTS):
         source = (project.folder / "train.py").read_text()
@@ -44,7 +47,7 @@ def _lap(who: str, trials: int, loading: float, lines: list[str]) -> tuple[float
             if len(last) != trials:
                 raise Unmeasurable(f"xargs trained {len(last)} of {trials} points")
             return cost.seconds, min(last), trials
-        seconds, step = search(project, who, trials), project.open()["search"]
+        seconds, step = search(project, who, trials, seed), project.open()["search"]
         if who == "auto":
             lines[:] = [f"--seed={r.desc['seed']} --lr={r.hps['params.lr']}" for r in step.records]
         return seconds, step.best.performance["val_loss"], sum(r.attempts for r in step.records)
@@ -53,13 +56,14 @@ def _lap(who: str, trials: int, loading: float, lines: list[str]) -> tuple[float
 def scripts(setup: Setup) -> str:
     trials, rows = 2 if setup.quick else 16, []
     for loading in (0, 0.1 if setup.quick else _LOADING_SECONDS):
-        laps: dict[str, list[tuple[float, float, int]]] = {"auto": [], "asha": []}
-        laps |= {} if loading else {"xargs": []}
-        for _ in range(setup.runs):
+        laps: dict[str, list[_Lap]] = {}
+        seeds = setup.runs if loading or setup.quick else max(setup.runs, _SEEDS_OF_A_SHORT_RUN)
+        for seed in range(seeds):
             lines: list[str] = []
-            for who, done in laps.items():
-                done.append(_lap(who, trials, loading, lines))
-                progress(f"script, {who}: {done[-1][0]:.1f} s")
+            has_loop = not loading and seed < setup.runs
+            for who in ("auto", "asha", *["xargs"] * has_loop):
+                laps.setdefault(who, []).append(lap := _lap(who, trials, loading, seed, lines))
+                progress(f"script, {who}: {lap[0]:.1f} s")
         ours = statistics.median(seconds for seconds, _, _ in laps["auto"])
         for who, done in laps.items():
             seconds, losses, starts = zip(*done, strict=True)

@@ -9,11 +9,14 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from dasktrain.search.ranking import first_sign
 from dasktrain.search.view import Measure, Ranking, Score, Search, SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _LEAST_SHARE = 1 / 10
 """A long trial is not judged before this share of its epochs is done."""
+_LEAST_SHARE_IF_OPEN_ENDED = 1 / 40
+"""Where only time limits the trials, a good one that is dropped early is cheap to replace."""
 _STANDARD_ERRORS = 1.5
 """A long trial passes a rung if its mean is within this many standard errors of passing."""
 _FEWEST_REPORTS = 3
@@ -45,7 +48,7 @@ class AshaPruner:
         return False
 
     def _loses(self, trial: SearchTrial, search: Search, schedule: RungSchedule, rung: int) -> bool:
-        sign = 1 if next(iter(search.objectives.values())) == "min" else -1
+        sign = first_sign(search.objectives)
         measure = (MeanAtRung if schedule.is_long else _CostAtRung)(rung, sign)
         if not math.isfinite(cost := sign * trial.curve[max(trial.curve)]):
             return True
@@ -104,6 +107,8 @@ def schedule_for(
     settings: AshaSettings,
     ranking: Callable[[Measure], Ranking],
     judged: Mapping[int, float] | None = None,
+    *,
+    is_open_ended: bool = False,
 ) -> RungSchedule:
     """The rungs for the trials in `ranking`, plus the curve of the trial being `judged`."""
     if not settings.adaptive:
@@ -113,7 +118,8 @@ def schedule_for(
     if max(_most(ranking(_reports)), len(judged)) <= MOST_EPOCHS_OF_A_SHORT_TRIAL:
         return RungSchedule(settings, is_provisional=is_provisional)
     furthest = max(_most(ranking(by_epoch)), max(judged, default=0))
-    first_rung = rung_after(math.ceil(furthest * _LEAST_SHARE) - 1, settings)
+    share = _LEAST_SHARE_IF_OPEN_ENDED if is_open_ended else _LEAST_SHARE
+    first_rung = rung_after(math.ceil(furthest * share) - 1, settings)
     placed = settings.model_copy(update={"first_rung": first_rung})
     return RungSchedule(placed, is_long=True, is_provisional=is_provisional, furthest=furthest)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dasktrain.search.ranking import sign_of
 from dasktrain.search.samplers import draw, fraction_of, value_at
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import GpSettings
@@ -173,7 +174,7 @@ def _ranks(
     ranks: list[Array] = []
     finished = [trial.status == "finished" for trial in trials]
     for metric, direction in objectives.items():
-        sign = 1 if direction == "min" else -1
+        sign = sign_of(direction)
         rank = _shares_ahead(np.array([_cost(trial, metric, sign, not ranks) for trial in trials]))
         # A curve shows only the first objective, so an unfinished trial has that rank in all.
         ranks.append(np.where(finished, rank, ranks[0]) if ranks else rank)

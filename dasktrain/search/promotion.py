@@ -28,8 +28,8 @@ class SearchState:
     """The trials so far. Those whose promotion is not completed have the status `running`."""
     pauses_at: Mapping[int, int | None]
     """For each running trial, the epoch at which it will pause; `None` if it runs to its end."""
-    direction: str
-    """`min` or `max`."""
+    sign: int
+    """The factor that turns a curve's values into costs."""
     keep: int
     """How many trials have to finish."""
     may_begin: bool
@@ -40,6 +40,8 @@ class SearchState:
     """The epochs that the search may train in all, per subtrial."""
     spent: float
     """The epochs of the budget that are used, or promised to running trials."""
+    is_open_ended: bool = False
+    """Whether the search is `timed`, and only a `time_budget` limits its number of trials."""
     may_go_on: bool = False
     """Whether a trial can be promoted as it reaches its rung, without a pause."""
     arrived: int | None = None
@@ -64,11 +66,16 @@ class Rung:
         best = itertools.islice(trials.ranking(at.waiting), most_waiting)
         self.waiting = [trials[number] for number in best]
         """The best trials that are paused at this rung and have not diverged, best first."""
-        self._ranked, self._at = ranked, at
+        self._ranked, self._at, self._trials = ranked, at, trials
 
     def ahead_of(self, trial: SearchTrial) -> int:
         """How many trials at this rung rank above a waiting one. A tie goes to the earlier."""
         return self._ranked.count_better(self._at.judged_score(trial))
+
+    def soon_ahead_of(self, trial: SearchTrial) -> int:
+        """`ahead_of`, plus the running trials that are better before they have reached the rung."""
+        on_the_way = self._trials.ranking(self._at.on_the_way)
+        return self.ahead_of(trial) + on_the_way.count_better(self._at.score(trial))
 
     def has_waiting(self, trial: SearchTrial) -> bool:
         return self._at.waiting(trial) is not None
@@ -89,7 +96,8 @@ class Promoter:
     """
 
     def __init__(self, settings: AshaSettings, state: SearchState) -> None:
-        self.schedule = schedule = schedule_for(settings, state.trials.ranking)
+        schedule = schedule_for(settings, state.trials.ranking, is_open_ended=state.is_open_ended)
+        self.schedule = schedule
         if state.length and state.length < schedule.furthest:
             state = dataclasses.replace(state, length=schedule.furthest)
         self._settings, self._state = schedule.settings, state
@@ -221,7 +229,7 @@ class Promoter:
         """The rungs, up to the trial length or, if that is unknown, the furthest trial."""
         state, is_long = self._state, self.schedule.is_long
         end = state.length or self._furthest + 1
-        sign, epoch = 1 if state.direction == "min" else -1, self._settings.first_rung
+        sign, epoch = state.sign, self._settings.first_rung
         # A trial that stopped short of the first rung counts as being there, unless it is long.
         start = epoch if is_long else -math.inf
         while (above := rung_after(epoch, self._settings)) < end:
@@ -304,6 +312,12 @@ class _Position:
         is_done = self.by_mean and trial.status == "finished"
         has_arrived = trial.curve and (is_done or epoch_of(trial) >= self.start)
         return self.score(trial) if has_arrived else None
+
+    def on_the_way(self, trial: SearchTrial) -> Score | None:
+        """A score that can only improve until the trial arrives. A mean may also get worse."""
+        is_below = trial.status == "running" and bool(trial.curve) and epoch_of(trial) < self.start
+        is_sound = is_below and math.isfinite(trial.curve[epoch_of(trial)])
+        return self.score(trial) if is_sound and not self.by_mean else None
 
     def stopped(self, trial: SearchTrial) -> Score | None:
         return () if trial.status in ("paused", "pruned") and self.holds(trial) else None

@@ -22,12 +22,22 @@ class Entry(NamedTuple):
     """Identifies the trial's hps in a search. Of entries with one point, only the best is kept."""
 
 
+def sign_of(direction: str) -> int:
+    """The factor that turns a value of a `min` or `max` objective into a cost: lower is better."""
+    return 1 if direction == "min" else -1
+
+
+def first_sign(objectives: Mapping[str, str]) -> int:
+    """The sign of the first objective, which is the one that curves show."""
+    return sign_of(next(iter(objectives.values())))
+
+
 def costs(
     performance: Mapping[str, float], objectives: Mapping[str, str]
 ) -> tuple[float, ...] | None:
     """The objectives' values, negated where the goal is `max`. `None` unless all are finite."""
     values = tuple(
-        performance.get(metric, math.nan) * (1 if direction == "min" else -1)
+        performance.get(metric, math.nan) * sign_of(direction)
         for metric, direction in objectives.items()
     )
     return values if all(map(math.isfinite, values)) else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from dasktrain.search.asha import epoch_of, rung_after
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
-from dasktrain.spec.schema.algorithms import AshaSettings
+from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _NEGLIGIBLE_SECONDS = 0.1
 """A quicker restart counts as free, so that the noise of short times changes no decision."""
@@ -18,7 +18,10 @@ _MOST_FIRST_RUNGS_PER_RESTART, _MOST_OF_A_TRIAL_PER_RESTART = 3, 1 / 8
 _SHARE_OF_A_RESTART = 1 / 10
 """A rung is skipped if reaching the next one costs at most this share of a restart."""
 _CLOSING_SHARE = 0.2
-"""The share of a time budget in which no trial begins, unless one full trial takes longer."""
+"""The share of a time budget in which no trial begins, rounded to whole trials."""
+_ROUNDED_UP_FROM = 0.75
+_EPOCHS_BEFORE_A_FULL_TRIAL, _TRIALS_BEFORE_A_FULL_TRIAL = 3 * MOST_EPOCHS_OF_A_SHORT_TRIAL, 9
+"""In a budget of many epochs the trials may be long, and their first reports then show little."""
 OVERTIME = 0.08
 """The share of a time budget by which a rung's best `keep` trials may be late, so that none is lost
 when trials slow down."""
@@ -84,7 +87,7 @@ class TimedPromoter(Promoter):
         if is_lenient and self._state.budget is None:
             places = max(places, self._state.keep)
         is_affordable = self._affords(promotion, sum(self._final_costs()))
-        return promotion if rung.ahead_of(trial) < places and is_affordable else None
+        return promotion if rung.soon_ahead_of(trial) < places and is_affordable else None
 
     @property
     def _is_exploring(self) -> bool:
@@ -102,7 +105,10 @@ class TimedPromoter(Promoter):
 
     def _until(self, epoch: int) -> int | None:
         """Skips the rungs that come so soon after a start that stopping there saves little."""
-        cheap = 0 if self._timing.is_upper_bound else self._restart * _SHARE_OF_A_RESTART
+        # The first few of a long trial's reports are mostly noise.
+        is_long = self._settings.adaptive and self._length > MOST_EPOCHS_OF_A_SHORT_TRIAL
+        share = 1 if is_long and self._state.is_open_ended else _SHARE_OF_A_RESTART
+        cheap = 0 if self._timing.is_upper_bound else self._restart * share
         latest = min(cheap, self._length / self._settings.reduction_factor)
         while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
             epoch = rung
@@ -133,7 +139,7 @@ class DeadlinePromoter(TimedPromoter):
     @property
     def _sign_of_unjudged(self) -> int:
         """There may be no time to judge them all, so the best so far come first."""
-        return 1 if self._state.direction == "min" else -1
+        return self._state.sign
 
     @property
     def _factor(self) -> int:
@@ -143,15 +149,17 @@ class DeadlinePromoter(TimedPromoter):
     def _is_exploring(self) -> bool:
         timing = self._timing
         full = self._seconds(None, self._length)
-        final = max(
-            math.ceil(self._state.keep / timing.slots) * full, _CLOSING_SHARE * self._budget
-        )
+        rounds = math.floor(_CLOSING_SHARE * self._budget / full + 1 - _ROUNDED_UP_FROM)
+        final = max(math.ceil(self._state.keep / timing.slots), rounds) * full
         return self._left > self._seconds(None, self._stop(self._until(0))) + final
 
     def _learn_length(self) -> Promotion | None:
         """One trial runs to its end early, since the plan needs the length of a trial."""
-        state = self._state
-        is_due = self._budget - self._left >= self._budget / (3 * self._timing.slots)
+        state, spent = self._state, (self._budget - self._left) * self._timing.slots
+        is_due = spent >= self._budget / 3 or (
+            spent >= _EPOCHS_BEFORE_A_FULL_TRIAL * self._timing.epoch
+            and len(state.trials) >= _TRIALS_BEFORE_A_FULL_TRIAL
+        )
         if state.length or not is_due or None in state.pauses_at.values():
             return None
         return self._finish_leader()

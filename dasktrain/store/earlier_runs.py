@@ -29,8 +29,7 @@ def read_earlier_run(name: str, plan: StepPlan, project: Path) -> events.Earlier
         # Only the order of the results is used, so another objective serves too.
         own = next(iter(plan.objectives))
         has_own = any(own in trial.performance for trial in trials)
-        metric, direction = next(iter((plan if has_own else theirs).objectives.items()))
-        results = results_of(trials, plan, metric, 1 if direction == "min" else -1)
+        results = results_of(trials, plan, (plan if has_own else theirs).objectives)
         if not results:
             raise InputError(f'its step "{theirs.name}" has no results yet')
         if theirs.domains.keys().isdisjoint(plan.domains):

@@ -1,11 +1,17 @@
 """Searching by the clock: going on at a rung, the measured costs, and the time budget."""
 
 import contextlib
+import math
 import random
+import statistics
 
 import pytest
 
 from dasktrain.core.state import events
+from dasktrain.search.promotion import SearchState
+from dasktrain.search.timed import TimedPromoter, Timing
+from dasktrain.search.view import SearchTrial, Standings
+from dasktrain.spec.schema.algorithms import AshaSettings
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 
 LENGTH = 12
@@ -81,6 +87,25 @@ def test_long_noisy_trials_are_not_judged_by_their_first_report_when_starts_are_
     run = simulation(metrics, trials=8, params={"length": 100}).run(2, start_seconds=20)
     assert min(trial.epoch for trial in trials_of(run)) >= 27
     assert run.kept("search") == [min(trials_of(run), key=lambda t: t.plan.hps["params.x"])]
+
+
+@pytest.mark.parametrize(("trials", "rung"), [(None, 9), (1000, 27)])
+def test_long_trials_are_judged_sooner_if_only_time_limits_their_number(trials, rung):
+    def metrics(desc, epoch):
+        return {"loss": desc["params"]["x"] + random.Random(f"{desc['seed']} {epoch}").random()}
+
+    run = simulation(metrics, trials=trials, time_budget=200, params={"length": 200}).run()
+    assert statistics.mode(trial.epoch for trial in trials_of(run) if trial.epoch > 3) == rung
+
+
+def test_the_first_at_a_rung_stops_if_a_running_trial_is_better_already():
+    settings = AshaSettings(pause=True, timed=True)
+    timing = Timing(restart=9, is_upper_bound=False, epoch=1, epoch_of=lambda _: 1, slots=2, furthest=3)  # fmt: skip
+    for rival, goes_on in (({1: 0.2}, False), ({1: 0.8}, True), ({1: 0.2, 2: math.nan}, True)):
+        curves = {"paused": {1: 0.9, 2: 0.6, 3: 0.5}, "running": rival}
+        trials = (SearchTrial(number=n, hps={}, status=s, performance={}, curve=c) for n, (s, c) in enumerate(curves.items()))  # fmt: skip
+        state = SearchState(trials=Standings(trials), pauses_at={1: 3}, sign=1, keep=1, may_begin=True, length=LENGTH, budget=None, spent=0, may_go_on=True, arrived=0)  # fmt: skip
+        assert bool(TimedPromoter(settings, state, timing).going_on(0)) == goes_on
 
 
 @pytest.mark.parametrize("start", [CHEAP, COSTLY])

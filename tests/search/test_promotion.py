@@ -38,7 +38,7 @@ class Race:
     knows_length: bool = True
     slots: int = 1
     keep: int = 1
-    direction: str = "min"
+    sign: int = 1
     interval: int = 1
     settings: AshaSettings = dataclasses.field(default_factory=lambda: AshaSettings(pause=True))
 
@@ -78,7 +78,7 @@ class Race:
         standing = SearchState(
             trials=Standings(self.seen),
             pauses_at=dict(self.pauses_at),
-            direction=self.direction,
+            sign=self.sign,
             keep=self.keep,
             may_begin=len(self.seen) < self.trials,
             length=length,
@@ -177,7 +177,7 @@ def test_eight_slots_idle_only_for_the_final():
 
 
 def test_the_direction_max_mirrors_min():
-    mirrored = Race(lambda number, epoch: -noisy(number, epoch), budget=150, direction="max")
+    mirrored = Race(lambda number, epoch: -noisy(number, epoch), budget=150, sign=-1)
     assert mirrored.run().turns == Race(noisy, budget=150).run().turns
 
 

@@ -12,7 +12,16 @@ _USUAL_EPOCHS = 1
 """A trial's pace is averaged with so many epochs at the usual pace, as few epochs say little."""
 
 
-def measured(step: StepState) -> events.CostsMeasured | None:
+def due_measurement(step: StepState) -> events.CostsMeasured | None:
+    """The costs to record now: the first, the first without imports, and as the attempts double."""
+    known = step.costs
+    if known and not known.includes_imports and step.attempts < 2 * step.costs_measured_at:
+        return None
+    costs = _measured(step)
+    return None if known and known.includes_imports and costs and costs.includes_imports else costs
+
+
+def _measured(step: StepState) -> events.CostsMeasured | None:
     """The step's costs, or `None` until an attempt has made two reports."""
     attempts = [a for trial in step.trials.values() for t in trial.trainings for a in t.attempts]
     paces = [(each, pace) for each in attempts if (pace := _pace(each)) is not None]

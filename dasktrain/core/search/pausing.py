@@ -16,6 +16,7 @@ from dasktrain.core.state.run_state import RunState, entry_of
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.search.ranking import first_sign
 from dasktrain.search.timed import OVERTIME, DeadlinePromoter, TimedPromoter, Timing
 from dasktrain.search.view import Standings
 from dasktrain.spec.planning.plan import StepPlan
@@ -58,7 +59,7 @@ class PausingSearcher(Searcher):
 
     def _leaders_have_finished(self) -> bool:
         """Whether `keep` trials have finished, each better than any running trial has been yet."""
-        sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
+        sign = first_sign(self._plan.objectives)
         running = (each for trial in self._step.in_progress.values() for each in trial.trainings)
         values = (sign * value for each in running for value in each.curve.values())
         rival = min(filter(math.isfinite, values), default=math.inf)
@@ -69,6 +70,12 @@ class PausingSearcher(Searcher):
     def measures_costs(self) -> bool:
         step = self._plan.step
         return not step.reproducible and bool(step.time_budget or self._plan.rungs.timed)
+
+    @property
+    def _is_open_ended(self) -> bool:
+        plan, step = self._plan, self._plan.step
+        has_other_limit = plan.trials or plan.size or step.epoch_budget or step.reproducible
+        return plan.rungs.timed and not has_other_limit and bool(step.time_budget)
 
     @property
     def asks_at_rungs(self) -> bool:
@@ -195,12 +202,13 @@ class PausingSearcher(Searcher):
         state = SearchState(
             trials=self._standings,
             pauses_at=pauses_at,
-            direction=next(iter(plan.objectives.values())),
+            sign=first_sign(plan.objectives),
             keep=self._keep,
             may_begin=not (is_late or self._exhausted or self._trials_left() == 0),
             length=length,
             budget=spent if is_late else budget_of(plan),
             spent=spent,
+            is_open_ended=self._is_open_ended,
             may_go_on=self.asks_at_rungs,
             arrived=arrived,
         )

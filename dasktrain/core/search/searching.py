@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from dasktrain.core import planning
-from dasktrain.core.search.earlier import Result, earlier_results
+from dasktrain.core.search.earlier import Result, best_points, earlier_results
 from dasktrain.core.search.epochs import EpochCount, budget_of, epochs_spent, full_length
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, keep_rule
@@ -19,7 +18,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
 from dasktrain.search.asha import rung_after
-from dasktrain.search.ranking import costs
+from dasktrain.search.ranking import costs, first_sign
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Measure, Pruner, Ranking, Sampler, Search, SearchTrial, Standings
 from dasktrain.spec.plain import same, seed_from, value_key
@@ -30,7 +29,6 @@ from dasktrain.spec.schema.space import Point
 _SAMPLER_TRIES = 20
 """After this many forbidden or repeated proposals of a built-in sampler, points are random."""
 _MAX_TRIES = 2000
-_BEST_EARLIER_POINTS = 3
 
 PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
@@ -85,10 +83,7 @@ class Searcher:
 
     @cached_property
     def _to_try_first(self) -> list[Point]:
-        """The points of `try_first`, and then the best of each source of `learn_from` in turn."""
-        best = (source[:_BEST_EARLIER_POINTS] for source in self._earlier)
-        in_turn = filter(None, itertools.chain(*itertools.zip_longest(*best)))
-        return [*self._plan.step.try_first, *(point for point, _ in in_turn)]
+        return [*self._plan.step.try_first, *best_points(self._earlier)]
 
     def _untried(self) -> Point | None:
         points, trials = self._to_try_first, self._by_index.values()
@@ -116,9 +111,8 @@ class Searcher:
         target, objectives = self._plan.step.target, self._plan.objectives
         if target is None or trial.status != "finished":
             return False
-        sign = 1 if next(iter(objectives.values())) == "min" else -1
         found = costs(trial.performance, objectives)
-        return found is not None and found[0] <= sign * target
+        return found is not None and found[0] <= first_sign(objectives) * target
 
     def is_out_of_time(self, now: float) -> bool:
         budget = self._plan.step.time_budget

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 
 from dasktrain.core import planning
 from dasktrain.core.opening import opening
-from dasktrain.core.search.costs import measured
+from dasktrain.core.search.costs import due_measurement
 from dasktrain.core.search.pausing import PausingSearcher
 from dasktrain.core.search.searching import Searcher
 from dasktrain.core.slots import Lease, ResourceRequest, Slot
@@ -293,15 +293,9 @@ class StepDecisions:
                 self._promote_due(now)
 
     def _measure_costs(self) -> None:
-        """Record the costs, at first when they change, and then each time the attempts double."""
-        state, known = self.state, self.state.costs
-        is_due = (
-            not known or known.includes_imports or state.attempts >= 2 * state.costs_measured_at
-        )
-        if is_due and self._searcher and self._searcher.measures_costs:
-            costs = measured(state)
-            if costs and not (known and known.includes_imports and costs.includes_imports):
-                self._emit(costs)
+        is_timed = self._searcher and self._searcher.measures_costs
+        if is_timed and (costs := due_measurement(self.state)):
+            self._emit(costs)
 
     def pause(self, trial: TrialState, now: float) -> None:
         """Record that the trial has stopped at its rung."""
