@@ -37,8 +37,9 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.has-bench bytecode
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+# One thread each, since the replays of searches run a process on each core.
+bench: .venv/.has-bench .venv/.has-test bytecode
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks $(ARGS)
 
 # pip compiles no editable install. Under PYTHONDONTWRITEBYTECODE, each process would do it again.
 bytecode: | $(BIN)/python

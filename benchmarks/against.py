@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import scripts
-from benchmarks.bench import Unmeasurable, fresh_project, measure, on_cores
+from benchmarks.bench import Setup, Unmeasurable, fresh_project, measure, on_cores
 from benchmarks.contestants import Work, write_digits, write_pipeline
 from benchmarks.project.work import SLOTS
-from benchmarks.races import Setup
 from benchmarks.tables import progress, spread, table
 from tests.harness import ROOT, Project
 

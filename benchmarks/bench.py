@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,15 @@ from tests.harness import Command, Project
 
 _SAMPLE_SECONDS = 0.05
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    runs: int
+    quick: bool
+    contestants: Sequence[str]
+    curves: Path | None
+    seeds: int | None
 
 
 class Unmeasurable(Exception):

@@ -8,8 +8,7 @@ import json
 
 import numpy
 
-from benchmarks.bench import Unmeasurable, finished_records, fresh_project, measure
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, Unmeasurable, finished_records, fresh_project, measure
 from benchmarks.tables import progress, spread, table
 
 _WIDTH, _LAYERS = 2048, 8

@@ -3,8 +3,7 @@
 import shlex
 import sys
 
-from benchmarks.bench import finished_records, fresh_project, measure
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, finished_records, fresh_project, measure
 from benchmarks.tables import progress, spread, table
 
 _SCRIPT = """

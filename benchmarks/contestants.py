@@ -23,14 +23,12 @@ from tests.harness import Project
 NAMES = {
     "pool": "process pool",
     "optuna": "Optuna",
-    "ray-reuse": "Ray Tune, reuse",
-    "ray-default": "Ray Tune, default",
+    "ray": "Ray Tune, reuse",
     "function": "dasktrain, function",
     "trainer": "dasktrain, trainer",
     "fused": "dasktrain, fused",
 }
 TRAINERS = ("trainer", "fused")
-RAYS = ("ray-reuse", "ray-default")
 
 # When the first process of a PID namespace ends, the kernel kills all the others in it.
 _SEALED = [
@@ -139,14 +137,13 @@ def _run_peer(contestant: str, work: Work, project: Project) -> Results:
     order["model"] = work.model if work.is_digits else ""
     results = project.folder / "results.json"
     files = [project.write("order.json", json.dumps(order)), results]
-    peer, _, variant = contestant.partition("-")
-    argv, env = [sys.executable, f"with_{peer}.py", *files], {}
+    argv, env = [sys.executable, f"with_{contestant}.py", *files], {}
     with contextlib.ExitStack() as stack:
-        if contestant in RAYS:
+        if contestant == "ray":
             # Ray puts sockets deep in this folder, and their paths may hold only 107 bytes.
             short = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))
             stack.callback(project.close)
-            argv, env = [*_SEALED, *argv, short, variant], _RAY_ENV
+            argv, env = [*_SEALED, *argv, short], _RAY_ENV
         cost = measure(lambda: project.spawn(argv, cwd=project.folder, env=env))
     return cost, json.loads(results.read_text())
 

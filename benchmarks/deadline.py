@@ -1,7 +1,6 @@
 """A real search under a `time_budget`: when it ends, and what its slots do until then."""
 
-from benchmarks.bench import fresh_project, measure
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, fresh_project, measure
 from benchmarks.scale import Figures
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader

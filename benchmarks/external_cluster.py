@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks.bench import Unmeasurable, fresh_project
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, Unmeasurable, fresh_project
 from benchmarks.scale import Figures, Sleepers
 from tests.steps import train
 from tests.stock_dask import StockCluster

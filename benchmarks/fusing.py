@@ -5,10 +5,10 @@ import os
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.bench import finished_records, fresh_project, measure, on_cores
+from benchmarks.bench import Setup, finished_records, fresh_project, measure, on_cores
 from benchmarks.contestants import Work, write_digits
 from benchmarks.project.work import DIGITS_BATCH, DIGITS_EPOCHS, SLOTS
-from benchmarks.races import Race, Setup
+from benchmarks.races import Race
 from benchmarks.tables import progress, spread, table
 from dasktrain.core.state import events
 from tests.harness import Project
@@ -21,7 +21,7 @@ def fused(setup: Setup) -> str:
     work = Work(
         is_digits=True, trials=4 if setup.quick else 256, fuse=2 if setup.quick else GROUP_SIZE
     )
-    race = Race(work, setup, ("pool", "ray-reuse", "trainer", "fused"))
+    race = Race(work, setup, ("pool", "ray", "trainer", "fused"))
     return race.table()
 
 

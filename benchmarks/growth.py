@@ -8,9 +8,16 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure, on_cores
+from benchmarks.bench import (
+    Cost,
+    Setup,
+    Unmeasurable,
+    finished_records,
+    fresh_project,
+    measure,
+    on_cores,
+)
 from benchmarks.project.work import SLOTS
-from benchmarks.races import Setup
 from benchmarks.scale import Figures
 
 _SPACE = {

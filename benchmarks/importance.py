@@ -7,12 +7,12 @@ from pathlib import Path
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+from benchmarks.bench import Setup
 from benchmarks.tables import table
 from dasktrain.results.report.importance import importances
 from tests.results.known_functions import CASES, searched
 from tests.story import Story
 
-_SEEDS = 10
 _DISTRIBUTIONS = {
     "params.lr": FloatDistribution(1e-5, 1e-1, log=True),
     "params.opt": CategoricalDistribution(["adam", "sgd"]),
@@ -38,19 +38,16 @@ def _orders(story: Story) -> dict[str, list[str]]:
     }
 
 
-def main() -> None:
+def importance(setup: Setup) -> str:
+    seeds = 1 if setup.quick else 10
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore")
     rows = []
     for case in CASES:
         right: dict[str, int] = {}
-        for sampler, seed in itertools.product(("grid", "random"), range(_SEEDS)):
+        for sampler, seed in itertools.product(("grid", "random"), range(seeds)):
             story, mattering = searched(Path(), case, sampler, 100 + seed)
             for name, order in _orders(story).items():
                 right[name] = right.get(name, 0) + (set(order[: len(mattering)]) == mattering)
         rows.append([case, *map(str, right.values())])
-    print(table([f"right, of {2 * _SEEDS} searches", *right], rows))
-
-
-if __name__ == "__main__":
-    main()
+    return table([f"right, of {2 * seeds} searches", *right], rows)

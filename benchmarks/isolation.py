@@ -5,8 +5,7 @@ import subprocess
 import tempfile
 from datetime import datetime
 
-from benchmarks.bench import Unmeasurable, finished_records, fresh_project, measure
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, Unmeasurable, finished_records, fresh_project, measure
 from benchmarks.tables import progress, spread, table
 from tests.harness import ROOT
 

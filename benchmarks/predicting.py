@@ -1,16 +1,13 @@
-"""The memory that `dasktrain predict` takes on a large table: `python -m benchmarks.predicting`."""
+"""The time and memory that `dasktrain predict` takes on a large table."""
 
-import argparse
 import random
 
-from benchmarks.bench import Unmeasurable, fresh_project, measure
-from benchmarks.tables import table, versions
+from benchmarks.bench import Setup, Unmeasurable, fresh_project, measure
+from benchmarks.tables import table
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.predicting", description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    count = parser.parse_args().rows
+def predicting(setup: Setup) -> str:
+    count = 1000 if setup.quick else 1_000_000
     with fresh_project("examples/csv") as project:
         project.run()
         header, *wines = (project.folder / "wine.csv").read_text().splitlines()
@@ -30,9 +27,4 @@ def main() -> None:
         models = len(project.open()["test"].best.load_model())
         figures = [f"{count:,}", rows.stat().st_size >> 20, models, f"{cost.seconds:.0f}"]
     figures.append(f"{cost.peak_megabytes:.0f}")
-    print(table(["rows", "MB", "models", "seconds", "peak memory, MB"], [figures]), end="\n\n")
-    print(versions("dasktrain", "torch"))
-
-
-if __name__ == "__main__":
-    main()
+    return table(["rows", "MB", "models", "seconds", "peak memory, MB"], [figures])

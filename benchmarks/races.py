@@ -1,23 +1,13 @@
 """dasktrain beside its peers: the same trials on two slots, from a process's start to its exit."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from benchmarks.bench import Setup
 from benchmarks.contestants import NAMES, Lap, Work, run_lap
 from benchmarks.tables import progress, spread, table
 
-# Without reuse Ray Tune starts a process for each trial, and 1,000 would take half an hour.
-_MOST_WITHOUT_REUSE = 40
-_PEERS = ("pool", "optuna", "ray-reuse", "ray-default", "function")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    runs: int
-    quick: bool
-    contestants: Sequence[str]
+_PEERS = ("pool", "optuna", "ray", "function")
 
 
 class Race:
@@ -28,13 +18,8 @@ class Race:
         # Contestants alternate, so that a slow period of the machine affects all of them.
         for _ in range(setup.runs):
             for who, laps in self._laps.items():
-                laps.append(lap := run_lap(who, self._work_of(who)))
-                progress(f"{self._work_of(who).title}, {NAMES[who]}: {lap.cost.seconds:.2f} s")
-
-    def _work_of(self, who: str) -> Work:
-        if who == "ray-default" and self._work.trials > _MOST_WITHOUT_REUSE:
-            return dataclasses.replace(self._work, trials=_MOST_WITHOUT_REUSE)
-        return self._work
+                laps.append(lap := run_lap(who, work))
+                progress(f"{work.title}, {NAMES[who]}: {lap.cost.seconds:.2f} s")
 
     def _seconds(self, who: str) -> list[float]:
         return [lap.cost.seconds for lap in self._laps[who]]
@@ -43,7 +28,7 @@ class Race:
         return statistics.median(lap.score for lap in self._laps[who])
 
     def _ratio(self, who: str, other: str) -> float | None:
-        if not {who, other} <= self._laps.keys() or self._work_of(who) != self._work_of(other):
+        if not {who, other} <= self._laps.keys():
             return None
         return statistics.median(self._seconds(who)) / statistics.median(self._seconds(other))
 
@@ -52,10 +37,9 @@ class Race:
         heading = [self._work.title, "seconds", f"time / ({NAMES[ours]})"]
         rows = []
         for who in self._laps:
-            ratio, work = self._ratio(who, ours), self._work_of(who)
-            name = NAMES[who] if work == self._work else f"{NAMES[who]} (only {work.title})"
-            row = [name, spread(self._seconds(who)), "" if ratio is None else f"{ratio:.2f}"]
-            rows.append([*row, f"{self._score(who):.4f}"] if work.is_digits else row)
+            ratio = self._ratio(who, ours)
+            row = [NAMES[who], spread(self._seconds(who)), "" if ratio is None else f"{ratio:.2f}"]
+            rows.append([*row, f"{self._score(who):.4f}"] if self._work.is_digits else row)
         return table([*heading, "mean accuracy"] if self._work.is_digits else heading, rows)
 
 

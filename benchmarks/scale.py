@@ -8,12 +8,19 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure, on_cores
+from benchmarks.bench import (
+    Cost,
+    Setup,
+    Unmeasurable,
+    finished_records,
+    fresh_project,
+    measure,
+    on_cores,
+)
 from benchmarks.contestants import Work, run_lap, write_pipeline
 from benchmarks.project.work import SLOTS
-from benchmarks.races import Setup
 from benchmarks.tables import progress, spread, table
-from tests.harness import Command, Project
+from tests.harness import Command, Project, wait_until
 from tests.stock_dask import StockCluster
 
 _TRIALS_LEFT = 100
@@ -59,7 +66,8 @@ def long_run(setup: Setup) -> str:
 def _kill_near_the_end(project: Project, work: Work) -> None:
     write_pipeline("function", work, project)
     master = project.start_run(cpus=SLOTS)
-    master.until((project.out / "workers" / "search" / str(work.trials - _TRIALS_LEFT)).exists)
+    nearly_last = project.out / "workers" / "search" / str(work.trials - _TRIALS_LEFT)
+    wait_until(lambda: nearly_last.exists() or not master.running, seconds=1200)
     master.kill()
     project.assert_no_process_is_left()
     if project.open()["search"].status == "finished":
@@ -99,7 +107,7 @@ class Sleepers:
                     "pruner": self.pruner,
                 }
             )
-            master = measure(lambda: self._start(project), patience=240)
+            master = measure(lambda: self._start(project))
             records = finished_records(project, self.trials)
         naps = sorted((nap["began"], nap["runner"]) for r in records for nap in r.history)
         if len(naps) != self.trials * self.naps:

@@ -4,9 +4,8 @@ import shlex
 import statistics
 import sys
 
-from benchmarks.bench import Unmeasurable, fresh_project, measure, on_cores
+from benchmarks.bench import Setup, Unmeasurable, fresh_project, measure, on_cores
 from benchmarks.project.work import SLOTS
-from benchmarks.races import Setup
 from benchmarks.tables import progress, spread, table
 from tests.harness import Project
 

@@ -8,8 +8,7 @@ import urllib.request
 
 import psutil
 
-from benchmarks.bench import Unmeasurable, fresh_project
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, Unmeasurable, fresh_project
 from benchmarks.scale import Figures
 from dasktrain.store.lock import RunLock
 from tests.story import StoredStory, add_random_trial, large_search

@@ -4,8 +4,7 @@ import contextlib
 import secrets
 import time
 
-from benchmarks.bench import Unmeasurable, fresh_project
-from benchmarks.races import Setup
+from benchmarks.bench import Setup, Unmeasurable, fresh_project
 from benchmarks.scale import Figures
 from dasktrain.core.state.events import AttemptStarted, CheckpointSaved, StepOpened
 from tests.gates import Gates

@@ -1,4 +1,4 @@
-"""A trial that sleeps, and says by its own clock when and in which process."""
+"""A trial that sleeps, and says by its own clock when and on which slot's runner."""
 
 import os
 import time
@@ -10,7 +10,7 @@ def nap(trial) -> None:
         began = time.time()
         time.sleep(trial.params["seconds"])
         # The score is the same for all, so a pruner judges every trial and stops none.
-        trial.report({"score": 0, "began": began, "runner": os.getpid()}, checkpoint=checkpoint)
+        trial.report({"score": 0, "began": began, "runner": os.getppid()}, checkpoint=checkpoint)
 
 
 def train(trial) -> None:

@@ -1,4 +1,4 @@
-"""Ray Tune on one node. Arguments: the two files, a temporary folder, and `reuse` or `default`."""
+"""Ray Tune on one node. Arguments: the two files, and a temporary folder."""
 
 import sys
 from pathlib import Path
@@ -17,8 +17,8 @@ def trial(config: dict[str, float]) -> None:
 
 if __name__ == "__main__":
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
-        sys.exit("Ray looks for an outside address: run this through benchmarks.speed")
-    temporary, actors = sys.argv[3:]
+        sys.exit("Ray looks for an outside address: run this through make bench")
+    temporary = sys.argv[3]
     ray.init(
         address="local",
         num_cpus=SLOTS,
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     results = tune.Tuner(
         tune.with_resources(trial, {"cpu": 1}),
         param_space={"x": tune.grid_search(points)},
-        tune_config=tune.TuneConfig(reuse_actors=True) if actors == "reuse" else None,
+        tune_config=tune.TuneConfig(reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(Path("ray_results").resolve()), verbose=0),
     ).fit()
     hand_in((result.config["x"], result.metrics[metric]) for result in results)

@@ -1,1 +1,1 @@
-"""How good the searches are: `python -m benchmarks.search_quality`."""
+"""How good the searches are."""

@@ -20,8 +20,8 @@ _TIMES = {1: 500, 8: 150, 32: 100}
 """The time budget on each number of slots, in epochs, for trials of 50."""
 _STARTS = (0, 2, 10)
 _HEADLINE = (8, 2)
-_MORE_SEEDS = 3
-"""The factor on the number of seeds for the searches that are quick to replay, or matter most."""
+_MORE_SEEDS = {1: 3, 8: 1, 32: 0.5, _HEADLINE: 6}
+"""Factors on the number of seeds, as some searches are quick to replay, and one matters most."""
 _LIMITS = ({"trials": 100}, {"epoch_budget": 500})
 
 
@@ -66,11 +66,11 @@ class _Replays:
     def grid(self, tasks: Sequence[CurveTable], machines: Iterable[tuple[int, int]]) -> str:
         rows = []
         for slots, start in machines:
-            is_close = slots == 1 or (slots, start) == _HEADLINE
-            seeds = self.seeds * (_MORE_SEEDS if is_close else 1)
+            seeds = math.ceil(self.seeds * _MORE_SEEDS.get((slots, start), _MORE_SEEDS[slots]))
             cell = _cell(slots, start, tasks[0])
             ours = [self._ours(tasks, seeds, cell, as_function=kind) for kind in (False, True)]
             rows.append([slots, start, cell.time, *self._beside_optuna(tasks, cell, ours)])
+            progress(" | ".join(map(str, rows[-1])))
         heading = ["slots", "a start", "budget", "the trainer", "a function"]
         return table([*heading, *_SHARED_COLUMNS], rows)
 
@@ -81,8 +81,8 @@ class _Replays:
         searches += [(tasks, limit) for limit in _LIMITS if tasks]
         rows = []
         for tables, limit in searches:
-            cell, seeds = _cell(*_HEADLINE, tables[0]), self.seeds * _MORE_SEEDS // len(tables)
-            ours = self._ours(tables, max(seeds, 2), cell, as_function=True, limit=limit)
+            cell, seeds = _cell(*_HEADLINE, tables[0]), self.seeds * (3 if len(tables) == 1 else 2)
+            ours = self._ours(tables, seeds, cell, as_function=True, limit=limit)
             if limit:
                 cell = dataclasses.replace(cell, time=0)
             name = ", ".join([tables[0].family, *(f"{k}: {v}" for k, v in (limit or {}).items())])

@@ -41,11 +41,16 @@ def test_rates_leave_out_the_time_in_which_slots_come_up_or_run_dry():
 
 
 def test_a_tiny_race_has_a_row_for_each_contestant(project):
-    argv = [sys.executable, "-m", "benchmarks.speed", "--quick", "--runs", 1, "--only", "empty"]
-    said = project.spawn([*argv, "--without", "ray-reuse,ray-default"], cwd=ROOT).ends()
+    argv = [sys.executable, "-m", "benchmarks", "--quick", "--runs", 1, "--only", "empty"]
+    said = project.spawn([*argv, "--without", "ray"], cwd=ROOT).ends()
     for contestant in ("process pool", "Optuna", "dasktrain, function"):
         assert f"\n| {contestant} | " in said
     assert "| Ray Tune" not in said
+
+
+def test_slots_are_counted_although_each_trial_has_a_process_of_its_own():
+    run = Sleepers(trials=6, naps=1, seconds=0.5, slots=2).run()
+    assert (len(run.first_naps), len(run.naps)) == (2, 6)
 
 
 def test_model_slots_count_as_in_use_only_until_the_last_trial_starts():
@@ -116,8 +121,8 @@ def test_auto_ends_near_its_time_budget_and_holds_no_idle_slot(
 
 @pytest.mark.parametrize("more", [["--only", "scripts,deadline"], ["--against", "HEAD"]], ids=str)
 def test_the_script_and_another_commit_are_measured(project, more):
-    argv = [sys.executable, "-m", "benchmarks.speed", "--quick", "--runs", 1, *more]
-    said = project.spawn([*argv, "--without", "ray-reuse,ray-default"], cwd=ROOT).ends()
+    argv = [sys.executable, "-m", "benchmarks", "--quick", "--runs", 1, *more]
+    said = project.spawn([*argv, "--without", "ray"], cwd=ROOT).ends()
     assert "| 2 trials of a script | " in said
     assert "fails" not in said
 
@@ -127,10 +132,10 @@ def test_the_script_and_another_commit_are_measured(project, more):
     [
         ("curves", "| 8 | 10 | 30 | "),
         ("episodes", "| auto | 4 | "),
-        ("tpe", "| Branin | dasktrain auto | "),
+        ("functions", "| Branin | dasktrain auto | "),
         ("proposals", "| a proposal after 50 trials | median | slowest |"),
     ],
 )
 def test_each_replayed_part_of_search_quality_prints_its_table(project, curves, part, row):
-    argv = [sys.executable, "-m", "benchmarks.search_quality", "--quick", "--curves", curves]
+    argv = [sys.executable, "-m", "benchmarks", "--quick", "--curves", curves, "--without", "ray"]
     assert row in project.spawn([*argv, "--only", part], cwd=ROOT).ends()

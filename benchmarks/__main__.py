@@ -1,4 +1,4 @@
-"""Speed and scale, beside a process pool, Optuna and Ray Tune. It needs Linux and a quiet machine.
+"""Speed, scale and search quality, beside other tools. It needs Linux and a quiet machine.
 
 Each result goes to stderr as it comes, and the tables go to stdout as Markdown.
 """
@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Collection
+from pathlib import Path
 
 from benchmarks import (
     checkpoints,
@@ -17,7 +18,9 @@ from benchmarks import (
     external_cluster,
     fusing,
     growth,
+    importance,
     isolation,
+    predicting,
     races,
     scale,
     scripts,
@@ -25,8 +28,9 @@ from benchmarks import (
     sharing,
 )
 from benchmarks.against import against
-from benchmarks.bench import Unmeasurable
-from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
+from benchmarks.bench import Setup, Unmeasurable
+from benchmarks.contestants import NAMES, why_ray_cannot_run
+from benchmarks.search_quality import cases as quality
 from benchmarks.tables import hardware, stolen_seconds, versions
 
 CASES = {
@@ -50,6 +54,13 @@ CASES = {
     "sharing": sharing.sharing,
     "serve": serving.serving,
     "saturation": scale.saturation,
+    "predict": predicting.predicting,
+    "curves": quality.curves,
+    "episodes": quality.episodes,
+    "functions": quality.functions,
+    "proposals": quality.proposals,
+    "asha": quality.asha,
+    "importance": importance.importance,
 }
 
 
@@ -61,7 +72,7 @@ def _some_of(known: Collection[str], text: str) -> list[str]:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="how many to take medians of (3)")
     parser.add_argument(
         "--only",
@@ -77,11 +88,15 @@ def _arguments() -> argparse.Namespace:
         metavar="CONTESTANT,...",
         help=f"of {', '.join(NAMES)}",
     )
+    parser.add_argument("--curves", type=Path, metavar="FOLDER", help="holds taskset/ or lcbench/")
+    parser.add_argument("--seeds", type=int, help="how many, for each measure of search quality")
     parser.add_argument("--against", metavar="COMMIT", help="only compare with it, in minutes")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the benchmark")
     arguments = parser.parse_args()
     if arguments.runs < 1:
         parser.error("--runs must be 1 or more")
+    if arguments.seeds is not None and arguments.seeds < 3:
+        parser.error("--seeds must be 3 or more, to have a spread")
     return arguments
 
 
@@ -96,16 +111,23 @@ def main() -> int:
     cases = {name: CASES[name] for name in arguments.only}
     if arguments.against:
         cases, contestants = {"against": functools.partial(against, arguments.against)}, []
-    if set(RAYS) & set(contestants) and (reason := why_ray_cannot_run()):
+    if "ray" in contestants and (reason := why_ray_cannot_run()):
         say(f"Ray Tune is skipped: {reason}.")
-        contestants = [who for who in contestants if who not in RAYS]
-    ray = ["ray"] if set(RAYS) & set(contestants) else []
-    say(f"{hardware()}. {versions('dasktrain', 'distributed', 'torch', 'optuna', *ray)}.")
+        contestants.remove("ray")
+    ray = ["ray"] if "ray" in contestants else []
+    packages = ["dasktrain", "distributed", "torch", "numpy", "optuna", *ray]
+    say(f"{hardware()}. {versions(*packages)}.")
     say(f"Medians of {arguments.runs} runs, with the lowest and the highest in brackets.")
     if arguments.quick:
         say("The sizes are tiny, so the figures mean little.")
 
-    setup = races.Setup(runs=arguments.runs, quick=arguments.quick, contestants=contestants)
+    setup = Setup(
+        runs=arguments.runs,
+        quick=arguments.quick,
+        contestants=contestants,
+        curves=arguments.curves,
+        seeds=arguments.seeds,
+    )
     status = 0
     for case, measure in cases.items():
         began, stolen = time.monotonic(), stolen_seconds()
@@ -116,8 +138,9 @@ def main() -> int:
             status = 1
         else:
             say(table)
-            share = (stolen_seconds() - stolen) / (time.monotonic() - began)
-            say(f"Meanwhile the hypervisor took {share:.1%} of the CPU time.")
+            seconds = time.monotonic() - began
+            share = (stolen_seconds() - stolen) / seconds
+            say(f"`{case}` took {seconds:.0f} s, and the hypervisor {share:.1%} of the CPU time.")
     return status
 
 
