@@ -55,10 +55,10 @@ CASES = {
     "serve": serving.serving,
     "saturation": scale.saturation,
     "predict": predicting.predicting,
+    "proposals": quality.proposals,
     "curves": quality.curves,
     "episodes": quality.episodes,
     "functions": quality.functions,
-    "proposals": quality.proposals,
     "asha": quality.asha,
     "importance": importance.importance,
 }

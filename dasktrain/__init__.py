@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dasktrain.runner.trial import Trial
     from dasktrain.search.view import Search, SearchTrial
 
-__version__ = "0.12.0"
+__version__ = "0.12.1"
 
 __all__ = [
     "DasktrainError",

@@ -36,4 +36,4 @@ def proposals(setup: Setup) -> str:
 
 
 def asha(setup: Setup) -> str:
-    return compare_pruning(_seeds(setup, 10), *((6, 4) if setup.quick else (32, 20)))
+    return compare_pruning(_seeds(setup, 5), *((6, 4) if setup.quick else (32, 20)))

@@ -20,7 +20,7 @@ _TIMES = {1: 500, 8: 150, 32: 100}
 """The time budget on each number of slots, in epochs, for trials of 50."""
 _STARTS = (0, 2, 10)
 _HEADLINE = (8, 2)
-_MORE_SEEDS = {1: 3, 8: 1, 32: 0.5, _HEADLINE: 6}
+_MORE_SEEDS = {1: 3, 8: 1, 32: 0.5, _HEADLINE: 5}
 """Factors on the number of seeds, as some searches are quick to replay, and one matters most."""
 _LIMITS = ({"trials": 100}, {"epoch_budget": 500})
 

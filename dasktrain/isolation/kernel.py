@@ -15,8 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 1, 32, 1 << 12, 1 << 14, 1 << 19
 _MNT_DETACH = 2
-_FSCONFIG, _FSPICK = 431, 433
-_AT_FDCWD, _CLOEXEC, _RECONFIGURE = -100, 1, 7
+_MFD_CLOEXEC = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
@@ -42,7 +41,7 @@ def file_time() -> int:
     Files are stamped by a clock that ticks every few milliseconds. Since Linux 6.13, a change to
     a file whose times have just been read moves that clock up to the exact time.
     """
-    descriptor = _call("memfd_create", "clock", _CLOEXEC)
+    descriptor = _call("memfd_create", "clock", _MFD_CLOEXEC)
     try:
         os.fstat(descriptor)
         os.utime(descriptor)
@@ -80,23 +79,6 @@ def mount_overlay(target: Path, lower: Sequence[Path], upper: Path, work: Path) 
         # `volatile` spares each unmount a sync of the whole disk.
         options += f",workdir={name(work)},userxattr,volatile"
         _call("mount", "overlay", target, "overlay", 0, options)
-
-
-def drop_cached_names(mount: Path) -> None:
-    """Have a file system look up its names anew, as an overlay does not notice changes below it.
-
-    This is a remount with no new options. `mount` itself would also reset the old ones.
-    """
-    context = _call("syscall", _FSPICK, _AT_FDCWD, mount, _CLOEXEC)
-    try:
-        _call("syscall", _FSCONFIG, context, _RECONFIGURE, None, None, 0)
-    finally:
-        os.close(context)
-
-
-def mount_points() -> list[bytes]:
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    return sorted(line.split()[4] for line in lines)
 
 
 def bind(source: Path, target: Path, *, read_only: bool = False) -> None:

@@ -54,7 +54,6 @@ class OverlaySandbox(Sandbox):
             raise OSError("an overlay would hide the mounts within the project")
         self._sources = {source}
         self._link_names: dict[Path, Path] = {}
-        self._as_set_up: list[bytes] = []
         kernel.unshare_mounts()
         self._code.mkdir(parents=True)
         kernel.mount_tmpfs(self._code)  # on the scratch disk, this layer might overlap a lower one
@@ -70,7 +69,6 @@ class OverlaySandbox(Sandbox):
         holds_ours = any(each.is_relative_to(real) for each in (self._scratch, self.root))
         if real != self.project and real.is_dir() and not holds_ours:
             kernel.bind(real, real, read_only=True)  # a node's mirror links to these files
-        self._as_set_up = kernel.mount_points()
         self._announce()
 
     def _move(self, root: Path) -> None:
@@ -136,32 +134,8 @@ class OverlaySandbox(Sandbox):
                     self._link_names[target] = link
 
     def reset(self) -> None:
+        """Mount anew even if nothing was written, as an overlay misses changes below it."""
         os.chdir("/")
-        if not self._has_refreshed():
-            self._mount_anew()
-        os.chdir(self.folder)
-
-    def _overlays(self) -> Iterator[tuple[Path, list[Path], str]]:
-        """Each overlay's mount point, its lower layers, and the name of its upper one."""
-        if self.top not in self._sources:
-            yield self._first_root, [self._code], "above"
-        for source in self._sources:
-            name = source.relative_to(self.top)
-            yield self._first_root / name, [self._code / name, source], f"upper/{name}"
-
-    def _has_refreshed(self) -> bool:
-        """Show the real folders anew in a sandbox that nothing has changed, which is quick."""
-        if kernel.mount_points() != self._as_set_up:
-            return False
-        with contextlib.suppress(OSError):
-            for target, _, name in self._overlays():
-                if os.listdir(self._layers / name):
-                    return False
-                kernel.drop_cached_names(target)
-            return True
-        return False
-
-    def _mount_anew(self) -> None:
         root = self._first_root
         if os.path.ismount(root):
             for target in dict.fromkeys((self.project, self.root, root)):
@@ -169,14 +143,18 @@ class OverlaySandbox(Sandbox):
         disk.remove(self._layers)
         root.mkdir(exist_ok=True)
         os.utime(root)  # systemd removes an untouched folder from /tmp after ten days
-        for overlay in self._overlays():
-            self._mount(*overlay)
+        if self.top not in self._sources:
+            self._mount(root, [self._code], "above")
+        for source in self._sources:
+            name = source.relative_to(self.top)
+            self._mount(root / name, [self._code / name, source], f"upper/{name}")
         for folder in self._writable:
             if (place := Path(realpath(root / folder.relative_to(self.top)))).is_relative_to(root):
                 kernel.bind(folder, place)
         if self.root != root:
             kernel.bind(root, self.root)
         kernel.bind(self.folder, self.project)
+        os.chdir(self.folder)
 
     def _mount(self, target: Path, lower: list[Path], name: str) -> None:
         upper, work = self._layers / name, self._layers / "work" / name.replace("/", "-")

@@ -41,7 +41,7 @@ class SearchState:
     spent: float
     """The epochs of the budget that are used, or promised to running trials."""
     is_open_ended: bool = False
-    """Whether the search is `timed`, and only a `time_budget` limits its number of trials."""
+    """Whether the rungs are `timed` and `adaptive`, and only a `time_budget` limits the trials."""
     may_go_on: bool = False
     """Whether a trial can be promoted as it reaches its rung, without a pause."""
     arrived: int | None = None
@@ -76,6 +76,12 @@ class Rung:
         """`ahead_of`, plus the running trials that are better before they have reached the rung."""
         on_the_way = self._trials.ranking(self._at.on_the_way)
         return self.ahead_of(trial) + on_the_way.count_better(self._at.score(trial))
+
+    @property
+    def winner(self) -> SearchTrial | None:
+        """The best of all trials that have reached this rung, if it is waiting here."""
+        best = next(iter(self._ranked), None)
+        return next((each for each in self.waiting[:1] if each.number == best), None)
 
     def has_waiting(self, trial: SearchTrial) -> bool:
         return self._at.waiting(trial) is not None
@@ -314,7 +320,7 @@ class _Position:
         return self.score(trial) if has_arrived else None
 
     def on_the_way(self, trial: SearchTrial) -> Score | None:
-        """A score that can only improve until the trial arrives. A mean may also get worse."""
+        """The best value so far, which can only improve. A mean is left out, as it may worsen."""
         is_below = trial.status == "running" and bool(trial.curve) and epoch_of(trial) < self.start
         is_sound = is_below and math.isfinite(trial.curve[epoch_of(trial)])
         return self.score(trial) if is_sound and not self.by_mean else None

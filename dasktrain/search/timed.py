@@ -19,9 +19,10 @@ _SHARE_OF_A_RESTART = 1 / 10
 """A rung is skipped if reaching the next one costs at most this share of a restart."""
 _CLOSING_SHARE = 0.2
 """The share of a time budget in which no trial begins, rounded to whole trials."""
-_ROUNDED_UP_FROM = 0.75
-_EPOCHS_BEFORE_A_FULL_TRIAL, _TRIALS_BEFORE_A_FULL_TRIAL = 3 * MOST_EPOCHS_OF_A_SHORT_TRIAL, 9
-"""In a budget of many epochs the trials may be long, and their first reports then show little."""
+_ROUNDING_SLACK = 0.25
+"""The share of a trial by which the closing phase may be lengthened, to fit one more."""
+_EPOCHS_BEFORE_A_PROBE = 3 * MOST_EPOCHS_OF_A_SHORT_TRIAL
+"""After the time of so many epochs, the leader trains on to show whether trials are long."""
 OVERTIME = 0.08
 """The share of a time budget by which a rung's best `keep` trials may be late, so that none is lost
 when trials slow down."""
@@ -103,11 +104,15 @@ class TimedPromoter(Promoter):
     def _final(self) -> Promotion | None:
         return None if self.stops_losers else super()._final()
 
+    @property
+    def _has_many_epochs(self) -> bool:
+        """Unlike `schedule.is_long`, this is known while the trial that shows it still runs."""
+        return self._length > MOST_EPOCHS_OF_A_SHORT_TRIAL
+
     def _until(self, epoch: int) -> int | None:
         """Skips the rungs that come so soon after a start that stopping there saves little."""
-        # The first few of a long trial's reports are mostly noise.
-        is_long = self._settings.adaptive and self._length > MOST_EPOCHS_OF_A_SHORT_TRIAL
-        share = 1 if is_long and self._state.is_open_ended else _SHARE_OF_A_RESTART
+        # A long trial's first reports are mostly noise, so more are worth a whole restart's time.
+        share = 1 if self._state.is_open_ended and self._has_many_epochs else _SHARE_OF_A_RESTART
         cheap = 0 if self._timing.is_upper_bound else self._restart * share
         latest = min(cheap, self._length / self._settings.reduction_factor)
         while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
@@ -149,20 +154,30 @@ class DeadlinePromoter(TimedPromoter):
     def _is_exploring(self) -> bool:
         timing = self._timing
         full = self._seconds(None, self._length)
-        rounds = math.floor(_CLOSING_SHARE * self._budget / full + 1 - _ROUNDED_UP_FROM)
+        rounds = math.floor(_CLOSING_SHARE * self._budget / full + _ROUNDING_SLACK)
         final = max(math.ceil(self._state.keep / timing.slots), rounds) * full
         return self._left > self._seconds(None, self._stop(self._until(0))) + final
 
     def _learn_length(self) -> Promotion | None:
         """One trial runs to its end early, since the plan needs the length of a trial."""
         state, spent = self._state, (self._budget - self._left) * self._timing.slots
-        is_due = spent >= self._budget / 3 or (
-            spent >= _EPOCHS_BEFORE_A_FULL_TRIAL * self._timing.epoch
-            and len(state.trials) >= _TRIALS_BEFORE_A_FULL_TRIAL
-        )
-        if state.length or not is_due or None in state.pauses_at.values():
+        if state.length or None in state.pauses_at.values():
             return None
-        return self._finish_leader()
+        if spent < self._budget / 3:
+            return self._probe(spent)
+        # The probed trial is the furthest, but may have been beaten since.
+        winners = (rung.winner for rung in self._rungs if self._has_many_epochs)
+        winner = next(filter(None, winners), None)
+        return Promotion(winner.number, None) if winner else self._finish_leader()
+
+    def _probe(self, spent: float) -> Promotion | None:
+        """The leader's promotion past the end of a short trial, as long ones need other rungs."""
+        state, until = self._state, rung_after(MOST_EPOCHS_OF_A_SHORT_TRIAL, self._settings)
+        is_due = state.is_open_ended and spent >= _EPOCHS_BEFORE_A_PROBE * self._timing.epoch
+        if not is_due or self._has_many_epochs or until in state.pauses_at.values():
+            return None
+        leader = self._finish_leader()
+        return leader and Promotion(leader.trial, until)
 
     def _finalist(self) -> Promotion | None:
         ranked = [

@@ -98,6 +98,16 @@ def test_long_trials_are_judged_sooner_if_only_time_limits_their_number(trials, 
     assert statistics.mode(trial.epoch for trial in trials_of(run) if trial.epoch > 3) == rung
 
 
+def test_the_only_full_trial_that_a_budget_allows_is_the_best_and_not_the_furthest():
+    def metrics(desc, epoch):
+        return {"loss": desc["params"]["x"] + 1 / epoch}
+
+    run = simulation(metrics, trials=None, time_budget=300, params={"length": 1000}).run()
+    tried = sorted(trials_of(run), key=lambda trial: trial.plan.hps["params.x"])
+    assert len(tried) > 100
+    assert run.kept("search") == tried[:1]
+
+
 def test_the_first_at_a_rung_stops_if_a_running_trial_is_better_already():
     settings = AshaSettings(pause=True, timed=True)
     timing = Timing(restart=9, is_upper_bound=False, epoch=1, epoch_of=lambda _: 1, slots=2, furthest=3)  # fmt: skip

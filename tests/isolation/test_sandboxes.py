@@ -184,6 +184,8 @@ LOOKS = """
     import os, subprocess
     import gates
 
+    OPEN = open("data/old.bin", "rb")
+
     def looks(trial):
         if trial.params["x"] == "mounts":
             subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "data"], check=True)
@@ -207,7 +209,9 @@ def test_after_a_trial_that_wrote_nothing_the_next_sees_the_project_as_it_is_now
     gates.hold("first")
     master = project.start_run(cpus=1, prefix=allowing(project, way))
     gates.reached(master, "first")
+    (project.folder / "data").rename(project.base / "earlier")
     project.write("data/new.bin", "")
+    os.link(project.base / "earlier/old.bin", project.folder / "data/old.bin")
     gates.release("first")
     master.ends()
     seen = [record.performance for record in project.open()["search"].records]

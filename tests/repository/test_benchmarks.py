@@ -48,6 +48,7 @@ def test_a_tiny_race_has_a_row_for_each_contestant(project):
     assert "| Ray Tune" not in said
 
 
+@pytest.mark.system
 def test_slots_are_counted_although_each_trial_has_a_process_of_its_own():
     run = Sleepers(trials=6, naps=1, seconds=0.5, slots=2).run()
     assert (len(run.first_naps), len(run.naps)) == (2, 6)

@@ -18,7 +18,9 @@ def due_measurement(step: StepState) -> events.CostsMeasured | None:
     if known and not known.includes_imports and step.attempts < 2 * step.costs_measured_at:
         return None
     costs = _measured(step)
-    return None if known and known.includes_imports and costs and costs.includes_imports else costs
+    if known and costs and known.includes_imports and costs.includes_imports:
+        return None
+    return costs
 
 
 def _measured(step: StepState) -> events.CostsMeasured | None:

@@ -75,7 +75,8 @@ class PausingSearcher(Searcher):
     def _is_open_ended(self) -> bool:
         plan, step = self._plan, self._plan.step
         has_other_limit = plan.trials or plan.size or step.epoch_budget or step.reproducible
-        return plan.rungs.timed and not has_other_limit and bool(step.time_budget)
+        is_auto = plan.rungs.timed and plan.rungs.adaptive
+        return is_auto and bool(step.time_budget) and not has_other_limit
 
     @property
     def asks_at_rungs(self) -> bool:
