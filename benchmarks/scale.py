@@ -181,9 +181,9 @@ def bookkeeping(setup: Setup) -> str:
 
 
 def cluster(setup: Setup) -> str:
-    slots, workers, rounds = (8, 2, 2) if setup.quick else (256, 16, 5)
-    sleepers = Sleepers(trials=rounds * slots, naps=5, seconds=1, slots=slots, workers=workers)
-    title = f"{slots} slots on {workers} workers, five-second trials that report once a second"
+    slots, workers, rounds, naps = (8, 2, 2, 5) if setup.quick else (256, 16, 8, 10)
+    sleepers = Sleepers(trials=rounds * slots, naps=naps, seconds=1, slots=slots, workers=workers)
+    title = f"{slots} slots on {workers} workers, {naps}-second trials that report once a second"
     figures = Figures(title, "{:.1f}")
     name = "busy from the start of the last slot's first trial to that of the last trial, %"
     for _ in range(setup.runs):
