@@ -1,7 +1,7 @@
 """The sizes at which the quality of searches is measured."""
 
-from benchmarks.bench import Setup, Unmeasurable
-from benchmarks.search_quality.curves import UnusableCurves, read_tables
+from benchmarks.bench import Setup
+from benchmarks.search_quality.curves import read_tables
 from benchmarks.search_quality.digits import compare_pruning
 from benchmarks.search_quality.episodes import compare_on_episodes
 from benchmarks.search_quality.landscapes import compare_samplers
@@ -16,11 +16,7 @@ def _seeds(setup: Setup, usual: int) -> int:
 def curves(setup: Setup) -> str:
     if setup.curves is None:
         return "The case `curves` is skipped: it needs `--curves FOLDER`."
-    try:
-        tables = read_tables(setup.curves)
-    except UnusableCurves as error:
-        raise Unmeasurable(str(error)) from None
-    return compare_on_curves(tables, _seeds(setup, 6), quick=setup.quick)
+    return compare_on_curves(read_tables(setup.curves), _seeds(setup, 6), quick=setup.quick)
 
 
 def episodes(setup: Setup) -> str:

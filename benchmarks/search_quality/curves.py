@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from benchmarks.bench import Unmeasurable
+
 Array = NDArray[np.float64]
 
 TASKSET = "TaskSet"
@@ -24,10 +26,6 @@ _LCBENCH_LINEAR = ["max_dropout", "num_layers", "weight_decay"]
 _NOISY_REPORTS_PER_EPOCH, _SCORED_REPORTS = 6, 10
 _NOISE = 0.5
 """The deviation of a noisy report, in units of regret."""
-
-
-class UnusableCurves(Exception):
-    """The folder's curves cannot be read."""
 
 
 class Row(NamedTuple):
@@ -124,7 +122,7 @@ def read_tables(folder: Path) -> list[CurveTable]:
     if (folder / "lcbench").is_dir():
         tables += _read_lcbench(folder / "lcbench")
     if not tables:
-        raise UnusableCurves(f"{folder} has no curves in taskset/ or lcbench/")
+        raise Unmeasurable(f"{folder} has no curves in taskset/ or lcbench/")
     return tables
 
 
@@ -144,7 +142,7 @@ def _read_lcbench(folder: Path) -> list[CurveTable]:
         settings = pd.read_parquet(folder / "config.parquet.gzip")
         metrics = pd.read_parquet(folder / "metrics.parquet.gzip")
     except ImportError as error:
-        raise UnusableCurves("the LCBench table is in Parquet; install pyarrow") from error
+        raise Unmeasurable("the LCBench table is in Parquet; install pyarrow") from error
     columns = [np.log(settings[_LCBENCH_LOGARITHMIC].values), settings[_LCBENCH_LINEAR].values]
     points = _scaled(np.hstack(columns))
     return [
