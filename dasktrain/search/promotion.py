@@ -207,16 +207,24 @@ class Promoter:
         state = self._state
         if state.may_begin and len(state.trials) < state.keep:
             return Promotion(None, self._until(0))
-        finished = len(state.trials.ranking(_with_result))
         will_pause = any(until is not None for until in state.pauses_at.values())
-        if will_pause or finished + len(state.pauses_at) >= state.keep:
+        if will_pause or len(state.pauses_at) >= self._lacking:
             return None
-        return self._finish_leader()
+        return self._finish_leader(skipping=self._leaders_to_skip)
 
-    def _finish_leader(self) -> Promotion | None:
-        judged = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
-        leaders = itertools.chain(judged, self._unjudged())
-        return next((Promotion(leader.number, None) for leader in leaders), None)
+    @property
+    def _lacking(self) -> int:
+        """How many more trials have to finish with a result, for `keep`."""
+        return max(0, self._state.keep - len(self._state.trials.ranking(_with_result)))
+
+    @property
+    def _leaders_to_skip(self) -> int:
+        return 0
+
+    def _finish_leader(self, skipping: int = 0) -> Promotion | None:
+        judged = (trial for rung in reversed(self._rungs) for trial in rung.waiting)
+        leaders = list(itertools.islice(itertools.chain(judged, self._unjudged()), skipping + 1))
+        return Promotion(leaders[-1].number, None) if leaders else None
 
     def _places_in_final(self, rung: Rung) -> int:
         if self._state.may_begin:  # the budget has ended exploring, and limits this phase too
@@ -374,3 +382,7 @@ def _with_result(trial: SearchTrial) -> Score | None:
     """A `Measure` that selects the finished trials whose last reported value is finite."""
     last = trial.curve.get(epoch_of(trial), 0.0)
     return () if trial.status == "finished" and math.isfinite(last) else None
+
+
+def without_result(trial: SearchTrial) -> Score | None:
+    return () if trial.status == "finished" and _with_result(trial) is None else None

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dasktrain.search.asha import epoch_of, rung_after
-from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.search.asha import by_epoch, epoch_of, rung_after
+from dasktrain.search.promotion import Promoter, Promotion, SearchState, without_result
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _NEGLIGIBLE_SECONDS = 0.1
@@ -21,8 +21,8 @@ _CLOSING_SHARE = 0.2
 """The share of a time budget in which no trial begins, rounded to whole trials."""
 _ROUNDING_SLACK = 0.25
 """The share of a trial by which the closing phase may be lengthened, to fit one more."""
-_EPOCHS_BEFORE_A_PROBE = 3 * MOST_EPOCHS_OF_A_SHORT_TRIAL
-"""After the time of so many epochs, the leader trains on to show whether trials are long."""
+_SHORT_TRIALS_BEFORE_A_PROBE = 3
+"""After the time of so many of them, the leader trains on to show whether trials are long."""
 OVERTIME = 0.08
 """The share of a time budget by which a rung's best `keep` trials may be late, so that none is lost
 when trials slow down."""
@@ -59,8 +59,8 @@ class TimedPromoter(Promoter):
 
     @property
     def stops_losers(self) -> bool:
-        is_certain = not (self._timing.is_upper_bound or self.schedule.is_provisional)
-        return self._avoids_resumes and is_certain
+        """Until `keep` trials have a result, a loser may be needed in place of one that fails."""
+        return self._avoids_resumes and not (self._timing.is_upper_bound or self._lacking)
 
     @property
     def _avoids_resumes(self) -> bool:
@@ -105,14 +105,22 @@ class TimedPromoter(Promoter):
         return None if self.stops_losers else super()._final()
 
     @property
-    def _has_many_epochs(self) -> bool:
+    def _has_many_reports(self) -> bool:
         """Unlike `schedule.is_long`, this is known while the trial that shows it still runs."""
-        return self._length > MOST_EPOCHS_OF_A_SHORT_TRIAL
+        return self._length > self._longest_short_trial
+
+    @property
+    def _longest_short_trial(self) -> float:
+        """In epochs, of which there may be many to a report, as when a script counts its steps."""
+        trials = self._state.trials
+        furthest = next((trials[number] for number in trials.ranking(by_epoch)), None)
+        apart = epoch_of(furthest) / len(furthest.curve) if furthest and furthest.curve else 1
+        return MOST_EPOCHS_OF_A_SHORT_TRIAL * max(apart, 1)
 
     def _until(self, epoch: int) -> int | None:
         """Skips the rungs that come so soon after a start that stopping there saves little."""
         # A long trial's first reports are mostly noise, so more are worth a whole restart's time.
-        share = 1 if self._state.is_open_ended and self._has_many_epochs else _SHARE_OF_A_RESTART
+        share = 1 if self._state.is_open_ended and self._has_many_reports else _SHARE_OF_A_RESTART
         cheap = 0 if self._timing.is_upper_bound else self._restart * share
         latest = min(cheap, self._length / self._settings.reduction_factor)
         while rung_after(rung := rung_after(epoch, self._settings), self._settings) <= latest:
@@ -147,6 +155,13 @@ class DeadlinePromoter(TimedPromoter):
         return self._state.sign
 
     @property
+    def _leaders_to_skip(self) -> int:
+        """Leaders tend to diverge alike. With no time left to try each, the stride doubles."""
+        trials = self._state.trials
+        stride = 2 ** max(len(trials.ranking(without_result)) - 1, 0)
+        return min(stride - 1, len(trials))
+
+    @property
     def _factor(self) -> int:
         return 3 * self._settings.reduction_factor
 
@@ -166,15 +181,17 @@ class DeadlinePromoter(TimedPromoter):
         if spent < self._budget / 3:
             return self._probe(spent)
         # The probed trial is the furthest, but may have been beaten since.
-        winners = (rung.winner for rung in self._rungs if self._has_many_epochs)
+        winners = (rung.winner for rung in self._rungs if self._has_many_reports)
         winner = next(filter(None, winners), None)
         return Promotion(winner.number, None) if winner else self._finish_leader()
 
     def _probe(self, spent: float) -> Promotion | None:
         """The leader's promotion past the end of a short trial, as long ones need other rungs."""
-        state, until = self._state, rung_after(MOST_EPOCHS_OF_A_SHORT_TRIAL, self._settings)
-        is_due = state.is_open_ended and spent >= _EPOCHS_BEFORE_A_PROBE * self._timing.epoch
-        if not is_due or self._has_many_epochs or until in state.pauses_at.values():
+        state, short = self._state, self._longest_short_trial
+        until = rung_after(int(short), self._settings)
+        is_due = spent >= _SHORT_TRIALS_BEFORE_A_PROBE * short * self._timing.epoch
+        is_known = self._has_many_reports or until in state.pauses_at.values()
+        if not (state.is_open_ended and is_due) or is_known:
             return None
         leader = self._finish_leader()
         return leader and Promotion(leader.trial, until)

@@ -217,3 +217,64 @@ def test_without_pausing_no_trial_starts_that_the_time_budget_would_stop():
     run = simulation(trials=None, time_budget=4.2, pruner=pruner).run()
     assert [trial.status for trial in trials_of(run)] == ["finished"] * 2
     assert "no other trial could finish" in run.steps["search"].message
+
+
+@pytest.mark.parametrize("keys", [{"trials": 100}, {"trials": None, "time_budget": 60}], ids=str)
+def test_a_bug_after_the_training_loop_fails_the_search_early(keys):
+    def metrics(desc, epoch):
+        if epoch == 30:
+            raise ArithmeticError("a typo")
+        return bowl(desc, epoch)
+
+    simulated = simulation(metrics, params={"length": 30}, sampler="random", **keys)
+    step = simulated.run(2).steps["search"]
+    assert step.message.startswith("no trial has finished, and ")
+    assert "have failed after epoch 29" in step.message
+    assert "a typo" in step.message
+    assert len(step.failed) < 15 < len(step.trials)
+    simulated.metrics = bowl
+    assert simulated.run(2).kept("search")
+
+
+def test_leaders_that_fail_at_different_epochs_do_not_fail_the_search():
+    def metrics(desc, epoch):
+        x = desc["params"]["x"]
+        if x > 1 and epoch == 10 + x:
+            raise ArithmeticError("diverged")
+        return {"loss": 1 / epoch - x}
+
+    space = {"params.x": {"choice": [9, 1, 8, 7, 6, 5, 4, 3, 2]}}
+    run = simulation(metrics, trials=None, sampler="grid", space=space, params={"length": 20}).run()
+    assert sum(trial.until is None for trial in run.steps["search"].failed.values()) > 5
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 1}]
+
+
+def test_after_the_time_budget_diverging_leaders_are_not_tried_one_by_one():
+    def metrics(desc, epoch):
+        x = desc["params"]["x"]
+        return {"loss": math.nan if x < 0.3 and epoch > 120 else x + 1 / epoch}
+
+    keys = {"trials": None, "time_budget": 100, "sampler": "random", "params": {"length": 200}}
+    run = simulation(metrics, **keys).run()
+    assert sum(trial.plan.hps["params.x"] < 0.3 for trial in trials_of(run)) > 15
+    assert len(run.steps["search"].finished) <= 8
+    assert run.kept("search")[0].plan.hps["params.x"] < 0.7
+
+
+def test_no_loser_is_pruned_until_keep_trials_have_a_result():
+    def metrics(desc, epoch):
+        x = desc["params"]["x"]
+        return {"loss": math.nan if x < 2 and epoch == LENGTH else x + 1 / epoch}
+
+    space = {"params.x": {"int": [0, 5]}}
+    run = simulation(metrics, trials=None, sampler="grid", space=space).run(start_seconds=COSTLY)
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 2}]
+
+
+def test_a_short_trial_that_counts_its_steps_is_not_taken_for_a_long_one():
+    def metrics(desc, epoch):
+        return {"loss": desc["params"]["x"] + 1 / epoch}
+
+    simulated = simulation(metrics, trials=None, time_budget=100, params={"length": 30})
+    run = simulated.run(start_seconds=1.5, report_every=lambda _: 100)
+    assert statistics.mode(len(trial.curve) for trial in trials_of(run)) == 1
