@@ -251,8 +251,10 @@ def test_a_sampler_that_leaves_the_space_or_raises_fails_the_run_with_the_cause(
     step = search(sampler={"type": "m:S", "until": 3}, space={"params.x": {"uniform": [0, 0.5]}})
     with pytest.raises(RunFailed, match=r'1\.0 is outside the domain of "params\.x"'):
         Simulation(pipeline(step), objects={"m:S": Halving}).run()
-    with pytest.raises(RunFailed, match=r"(?s)the sampler failed.*ZeroDivisionError"):
+    with pytest.raises(RunFailed, match=r"(?s)the sampler failed.*ZeroDivisionError") as raised:
         Simulation(pipeline(step), objects={"m:S": lambda until: 1 / 0}).run()
+    assert __file__ in str(raised.value)
+    assert "core/search/" not in str(raised.value)
 
 
 def test_a_timeout_after_a_pause_is_no_reason_to_restart():

@@ -1,34 +1,25 @@
-"""A search's own decisions: the next hyperparameters, which trials to prune, and when to stop."""
+"""A search's own decisions: when to begin a trial, which ones to prune, and when to stop."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from dasktrain.core import planning
-from dasktrain.core.search.earlier import Result, best_points, earlier_results
+from dasktrain.core.search.blaming import blaming
 from dasktrain.core.search.epochs import EpochCount, budget_of, epochs_spent, full_length
+from dasktrain.core.search.proposing import Proposer
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, keep_rule
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.errors import RunFailed
-from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
+from dasktrain.search.algorithms import Resolve, make_pruner
 from dasktrain.search.asha import rung_after
 from dasktrain.search.ranking import costs, first_sign
-from dasktrain.search.samplers import draw
-from dasktrain.search.view import Measure, Pruner, Ranking, Sampler, Search, SearchTrial, Standings
-from dasktrain.spec.plain import same, seed_from, value_key
+from dasktrain.search.view import Measure, Pruner, Ranking, Search, SearchTrial, Standings
+from dasktrain.spec.plain import seed_from
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.planning.subtrials import means_and_deviations
-from dasktrain.spec.schema.space import Point
-
-_SAMPLER_TRIES = 20
-"""After this many forbidden or repeated proposals of a built-in sampler, points are random."""
-_MAX_TRIES = 2000
 
 PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
@@ -46,7 +37,7 @@ class Searcher:
         self._resolve = resolve
         self._smoke = run.inputs.stored.smoke
         self._by_index: dict[int, TrialState] = {}
-        self._taken: set[str] = set()
+        self._proposer = Proposer(run, plan.name, resolve)
         self._next_index = 0
         """All search indexes below this one are taken."""
         self._exhausted = False
@@ -69,27 +60,9 @@ class Searcher:
         return self._run.inputs.plans[self._step.name]
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        return make_sampler(self._plan.sampler, self._plan.space, self._taken, self._resolve)
-
-    @cached_property
     def _pruner(self) -> Pruner:
         assert self._plan.step.pruner is not None
         return make_pruner(self._plan.step.pruner, self._resolve, self._keep)
-
-    @cached_property
-    def _earlier(self) -> list[list[Result]]:
-        return list(filter(None, earlier_results(self._step, self._plan).values()))
-
-    @cached_property
-    def _to_try_first(self) -> list[Point]:
-        return [*self._plan.step.try_first, *best_points(self._earlier)]
-
-    def _untried(self) -> Point | None:
-        points, trials = self._to_try_first, self._by_index.values()
-        while points and any(_agrees(points[0], trial.plan.hps) for trial in trials):
-            del points[0]
-        return next(iter(points), None)
 
     @property
     def _keep(self) -> int:
@@ -219,55 +192,17 @@ class Searcher:
         return None
 
     def _proposal(self) -> events.TrialPlanned | None:
-        with self._blaming("sampler"):
-            point = self._point(self._first_free_index())
+        index = self._first_free_index()
+        with blaming("sampler"):
+            point = self._proposer.point(lambda salt: self._view(index, salt, self._others))
         if point is None:
             self._exhausted = True
             return None
-        return planning.search_trial(self._plan, self._step.next_number, self._next_index, point)
+        return planning.search_trial(self._plan, self._step.next_number, index, point)
 
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[index_of(trial)] = trial
-        self._taken.add(trial.point)
-
-    def _point(self, index: int) -> Point | None:
-        space = self._plan.space
-        fixed = space.with_conditions(untried) if (untried := self._untried()) else None
-        # Built-in samplers repeat no point while others are untried. A user's may do so on purpose.
-        size = self._plan.size
-        fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
-        fallback = None
-        for attempt in range(_MAX_TRIES):
-            # An earlier search may have had the same seed, and so the same random points.
-            salt = (attempt, *map(len, self._earlier)) if self._earlier else attempt
-            search = replace(self._view(index, salt, self._others), _earlier=self._earlier)
-            if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
-                point = draw(space.domains, search.seed, fixed or {})
-            elif (proposed := self._sampler.propose(search)) is None:
-                return None
-            else:
-                point = self._checked(proposed)
-            if not space.forbids(point):
-                if not fresh_only or value_key(point) not in self._taken:
-                    return point
-                fallback = fallback or point
-        if fallback is None:
-            raise RunFailed(f"{_MAX_TRIES} proposals in a row were forbidden; loosen forbid")
-        return fallback
-
-    def _checked(self, proposed: Mapping[str, object]) -> Point:
-        """A sampler's proposal, validated and converted from NumPy's numbers to plain data."""
-        point = {
-            key: getattr(value, "tolist", lambda v=value: v)() for key, value in proposed.items()
-        }
-        if problem := self._plan.space.misfit(point):
-            raise RunFailed(f"the sampler proposed {point}, but {problem}")
-        domains = self._plan.space.domains
-        return {
-            key: next((c for c in domain.choice or () if same(c, point[key])), point[key])
-            for key, domain in domains.items()
-            if key in point
-        }
+        self._proposer.note_planned(trial)
 
     def promotion_events(self, now: float, *, has_slot: bool = False) -> Iterator[PromotionEvent]:
         """Events that promote or prune the paused trials, and give new trials their first rung.
@@ -374,7 +309,7 @@ class Searcher:
             return False
         judged = as_search_trial(trial, curve)
         view = self._view(index, f"epoch {epoch}", self._rivals)
-        with self._blaming("pruner"):
+        with blaming("pruner"):
             return bool(self._pruner.prune(judged, view))
 
     def _view(
@@ -420,18 +355,6 @@ class Searcher:
         hidden = range(index - lag + 1, sys.maxsize) if lag else range(index, index + 1)
         return self._standings, hidden
 
-    @contextlib.contextmanager
-    def _blaming(self, which: str) -> Iterator[None]:
-        """Turn an exception of the sampler or the pruner into a `RunFailed` that says which."""
-        try:
-            yield
-        except RunFailed:
-            raise
-        except Exception as error:
-            report = traceback.TracebackException.from_exception(error)
-            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            raise RunFailed(f"the {which} failed:\n{''.join(report.format()).rstrip()}") from error
-
 
 def index_of(trial: TrialState) -> int:
     assert trial.plan.index is not None
@@ -446,7 +369,3 @@ def as_search_trial(trial: TrialState, curve: Mapping[int, float] | None = None)
         performance=trial.performance,
         curve=dict(trial.curve if curve is None else curve),
     )
-
-
-def _agrees(partial: Point, point: Point) -> bool:
-    return all(key in point and same(point[key], value) for key, value in partial.items())
