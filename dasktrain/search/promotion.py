@@ -210,16 +210,15 @@ class Promoter:
         will_pause = any(until is not None for until in state.pauses_at.values())
         if will_pause or len(state.pauses_at) >= self._lacking:
             return None
-        return self._finish_leader(skipping=self._leaders_to_skip)
+        return self._last_resort()
 
     @property
     def _lacking(self) -> int:
         """How many more trials have to finish with a result, for `keep`."""
         return max(0, self._state.keep - len(self._state.trials.ranking(_with_result)))
 
-    @property
-    def _leaders_to_skip(self) -> int:
-        return 0
+    def _last_resort(self) -> Promotion | None:
+        return self._finish_leader()
 
     def _finish_leader(self, skipping: int = 0) -> Promotion | None:
         judged = (trial for rung in reversed(self._rungs) for trial in rung.waiting)
@@ -382,7 +381,3 @@ def _with_result(trial: SearchTrial) -> Score | None:
     """A `Measure` that selects the finished trials whose last reported value is finite."""
     last = trial.curve.get(epoch_of(trial), 0.0)
     return () if trial.status == "finished" and math.isfinite(last) else None
-
-
-def without_result(trial: SearchTrial) -> Score | None:
-    return () if trial.status == "finished" and _with_result(trial) is None else None

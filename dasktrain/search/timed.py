@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dasktrain.search.asha import by_epoch, epoch_of, rung_after
-from dasktrain.search.promotion import Promoter, Promotion, SearchState, without_result
+from dasktrain.search.promotion import Promoter, Promotion, SearchState
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _NEGLIGIBLE_SECONDS = 0.1
@@ -18,7 +19,7 @@ _MOST_FIRST_RUNGS_PER_RESTART, _MOST_OF_A_TRIAL_PER_RESTART = 3, 1 / 8
 _SHARE_OF_A_RESTART = 1 / 10
 """A rung is skipped if reaching the next one costs at most this share of a restart."""
 _CLOSING_SHARE = 0.2
-"""The share of a time budget in which no trial begins, rounded to whole trials."""
+"""The share of a time budget that follows the exploring, rounded to whole trials."""
 _ROUNDING_SLACK = 0.25
 """The share of a trial by which the closing phase may be lengthened, to fit one more."""
 _SHORT_TRIALS_BEFORE_A_PROBE = 3
@@ -43,6 +44,14 @@ class Timing:
     """How many trials can run at once."""
     furthest: int
     """The last epoch that a running trial has reported."""
+
+
+class Deadline(NamedTuple):
+    budget: float
+    left: float
+    """The seconds that remain of the `budget`, which are negative once it is overrun."""
+    tried_late: int
+    """How many trials have started or resumed after the budget was spent, and have ended."""
 
 
 class TimedPromoter(Promoter):
@@ -136,10 +145,10 @@ class DeadlinePromoter(TimedPromoter):
     """
 
     def __init__(
-        self, settings: AshaSettings, state: SearchState, timing: Timing, budget: float, left: float
+        self, settings: AshaSettings, state: SearchState, timing: Timing, deadline: Deadline
     ) -> None:
         super().__init__(settings, state, timing)
-        self._budget, self._left = budget, left
+        self._budget, self._left, self._tried_late = deadline
 
     @property
     def _avoids_resumes(self) -> bool:
@@ -153,13 +162,6 @@ class DeadlinePromoter(TimedPromoter):
     def _sign_of_unjudged(self) -> int:
         """There may be no time to judge them all, so the best so far come first."""
         return self._state.sign
-
-    @property
-    def _leaders_to_skip(self) -> int:
-        """Leaders tend to diverge alike. With no time left to try each, the stride doubles."""
-        trials = self._state.trials
-        stride = 2 ** max(len(trials.ranking(without_result)) - 1, 0)
-        return min(stride - 1, len(trials))
 
     @property
     def _factor(self) -> int:
@@ -176,7 +178,7 @@ class DeadlinePromoter(TimedPromoter):
     def _learn_length(self) -> Promotion | None:
         """One trial runs to its end early, since the plan needs the length of a trial."""
         state, spent = self._state, (self._budget - self._left) * self._timing.slots
-        if state.length or None in state.pauses_at.values():
+        if state.length or self._left <= 0 or None in state.pauses_at.values():
             return None
         if spent < self._budget / 3:
             return self._probe(spent)
@@ -195,6 +197,14 @@ class DeadlinePromoter(TimedPromoter):
             return None
         leader = self._finish_leader()
         return leader and Promotion(leader.trial, until)
+
+    def _last_resort(self) -> Promotion | None:
+        """Leaders tend to fail alike, and there is no time to try each. So until one trial has a
+        result, the stride down the ranking doubles, and the search ends once it is past the end."""
+        state = self._state
+        failures = self._tried_late // state.keep if self._lacking == state.keep else 0
+        stride = 2 ** max(failures - 1, 0)
+        return self._finish_leader(skipping=stride - 1) if stride <= len(state.trials) else None
 
     def _finalist(self) -> Promotion | None:
         ranked = [

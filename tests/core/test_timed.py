@@ -219,46 +219,38 @@ def test_without_pausing_no_trial_starts_that_the_time_budget_would_stop():
     assert "no other trial could finish" in run.steps["search"].message
 
 
-@pytest.mark.parametrize("keys", [{"trials": 100}, {"trials": None, "time_budget": 60}], ids=str)
-def test_a_bug_after_the_training_loop_fails_the_search_early(keys):
+@pytest.mark.parametrize("keys", [{}, {"keep": 2}, {"folds": 2}], ids=str)
+def test_a_bug_after_the_training_loop_does_not_make_each_trial_run_past_the_time_budget(keys):
     def metrics(desc, epoch):
         if epoch == 30:
             raise ArithmeticError("a typo")
         return bowl(desc, epoch)
 
-    simulated = simulation(metrics, params={"length": 30}, sampler="random", **keys)
-    step = simulated.run(2).steps["search"]
-    assert step.message.startswith("no trial has finished, and ")
-    assert "have failed after epoch 29" in step.message
+    keys = {"trials": None, "time_budget": 80, "sampler": "random", **keys}
+    step = (simulated := simulation(metrics, params={"length": 30}, **keys)).run().steps["search"]
+    assert "nothing to keep" in step.message
     assert "a typo" in step.message
-    assert len(step.failed) < 15 < len(step.trials)
+    assert step.spent < 2 * 80
     simulated.metrics = bowl
-    assert simulated.run(2).kept("search")
+    assert simulated.run().kept("search")
 
 
-def test_leaders_that_fail_at_different_epochs_do_not_fail_the_search():
+@pytest.mark.parametrize(("raises", "first"), [(False, []), (True, [{"params.x": 0.1}])])
+def test_diverging_leaders_are_tried_one_by_one_only_if_there_is_time(raises, first):
     def metrics(desc, epoch):
-        x = desc["params"]["x"]
-        if x > 1 and epoch == 10 + x:
+        has_diverged = desc["params"]["x"] < 0.3 and epoch > 120
+        if has_diverged and raises:
             raise ArithmeticError("diverged")
-        return {"loss": 1 / epoch - x}
+        return {"loss": math.nan if has_diverged else desc["params"]["x"] + 1 / epoch}
 
-    space = {"params.x": {"choice": [9, 1, 8, 7, 6, 5, 4, 3, 2]}}
-    run = simulation(metrics, trials=None, sampler="grid", space=space, params={"length": 20}).run()
-    assert sum(trial.until is None for trial in run.steps["search"].failed.values()) > 5
-    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 1}]
-
-
-def test_after_the_time_budget_diverging_leaders_are_not_tried_one_by_one():
-    def metrics(desc, epoch):
-        x = desc["params"]["x"]
-        return {"loss": math.nan if x < 0.3 and epoch > 120 else x + 1 / epoch}
-
-    keys = {"trials": None, "time_budget": 100, "sampler": "random", "params": {"length": 200}}
-    run = simulation(metrics, **keys).run()
+    keys = {"sampler": "random", "params": {"length": 200}, "try_first": first}
+    run = simulation(metrics, trials=None, time_budget=100, **keys).run()
     assert sum(trial.plan.hps["params.x"] < 0.3 for trial in trials_of(run)) > 15
-    assert len(run.steps["search"].finished) <= 8
+    assert sum(trial.epoch >= 120 for trial in trials_of(run)) < 15
     assert run.kept("search")[0].plan.hps["params.x"] < 0.7
+    run = simulation(metrics, trials=16, **keys).run()
+    sound = (x for trial in trials_of(run) if (x := trial.plan.hps["params.x"]) >= 0.3)
+    assert run.kept("search")[0].plan.hps["params.x"] == min(sound)
 
 
 def test_no_loser_is_pruned_until_keep_trials_have_a_result():

@@ -38,10 +38,8 @@ class StepState:
     archived: list[TrialState] = field(default_factory=list)
     """The trials archived by `--redo` or a restart, which never come back."""
     in_progress: dict[int, TrialState] = field(default_factory=dict)
-    """The unstarted and the running ones of `trials`. The next three have one status each."""
+    """The unstarted and the running ones of `trials`. `paused` has the paused ones."""
     paused: dict[int, TrialState] = field(default_factory=dict)
-    finished: dict[int, TrialState] = field(default_factory=dict)
-    failed: dict[int, TrialState] = field(default_factory=dict)
     waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
     """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
@@ -151,8 +149,6 @@ class StepState:
         self._changed_at[trial.number] = self.version
         _file(self.in_progress, trial.number, trial, "unstarted", "running")
         _file(self.paused, trial.number, trial, "paused")
-        _file(self.finished, trial.number, trial, "finished")
-        _file(self.failed, trial.number, trial, "error")
         for training in (part or trial).trainings:
             _file(self.waiting, training.key, training, "unstarted")
             _file(self.running, training.key, training, "running")
@@ -196,7 +192,7 @@ class StepState:
             self.trials[number].reopen(None)
             self.trials[number].promotions = ()
         self.in_progress, self.paused, self.waiting, self.running = {}, {}, {}, {}
-        self.finished, self.failed, self._changed_at = {}, {}, {}
+        self._changed_at = {}
         for trial in self.trials.values():
             self._sort_by_status(trial)
         self.kept, self.last_time, self.most_running, self._slots = [], None, 0, set()

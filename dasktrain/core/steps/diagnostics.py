@@ -17,20 +17,11 @@ FIRST_FAILURES = 5
 
 
 def early_failure(step: StepState) -> str | None:
-    """An error message if the step's first trials, or the first to go all the way, have failed."""
+    """An error message if the step's first `FIRST_FAILURES` trials have all failed, else `None`."""
     first = list(itertools.islice(step.trials.values(), FIRST_FAILURES))
     if len(first) == FIRST_FAILURES and all(trial.status == "error" for trial in first):
         return _because_of(first[0], f"its first {FIRST_FAILURES} trials all failed")
-    # A bug after the training loop spares the paused trials, which would each be trained in full.
-    by_epoch = defaultdict(list)
-    for trial in () if step.finished else step.failed.values():
-        if trial.promotions and trial.until is None:
-            by_epoch[trial.epoch].append(trial)
-    alike = max(by_epoch.values(), key=len, default=[])
-    if len(alike) < FIRST_FAILURES:
-        return None
-    problem = f"no trial has finished, and {len(alike)} have failed after epoch {alike[0].epoch}"
-    return _because_of(alike[0], problem)
+    return None
 
 
 def step_failure(
