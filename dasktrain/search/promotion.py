@@ -210,20 +210,17 @@ class Promoter:
         will_pause = any(until is not None for until in state.pauses_at.values())
         if will_pause or len(state.pauses_at) >= self._lacking:
             return None
-        return self._last_resort()
+        return self._finish_leader()
 
     @property
     def _lacking(self) -> int:
         """How many more trials have to finish with a result, for `keep`."""
         return max(0, self._state.keep - len(self._state.trials.ranking(_with_result)))
 
-    def _last_resort(self) -> Promotion | None:
-        return self._finish_leader()
-
-    def _finish_leader(self, skipping: int = 0) -> Promotion | None:
-        judged = (trial for rung in reversed(self._rungs) for trial in rung.waiting)
-        leaders = list(itertools.islice(itertools.chain(judged, self._unjudged()), skipping + 1))
-        return Promotion(leaders[-1].number, None) if leaders else None
+    def _finish_leader(self) -> Promotion | None:
+        judged = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
+        leaders = itertools.chain(judged, self._unjudged())
+        return next((Promotion(leader.number, None) for leader in leaders), None)
 
     def _places_in_final(self, rung: Rung) -> int:
         if self._state.may_begin:  # the budget has ended exploring, and limits this phase too

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from dasktrain.search.asha import by_epoch, epoch_of, rung_after
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
@@ -44,14 +43,6 @@ class Timing:
     """How many trials can run at once."""
     furthest: int
     """The last epoch that a running trial has reported."""
-
-
-class Deadline(NamedTuple):
-    budget: float
-    left: float
-    """The seconds that remain of the `budget`, which are negative once it is overrun."""
-    tried_late: int
-    """How many trials have started or resumed after the budget was spent, and have ended."""
 
 
 class TimedPromoter(Promoter):
@@ -145,10 +136,10 @@ class DeadlinePromoter(TimedPromoter):
     """
 
     def __init__(
-        self, settings: AshaSettings, state: SearchState, timing: Timing, deadline: Deadline
+        self, settings: AshaSettings, state: SearchState, timing: Timing, budget: float, left: float
     ) -> None:
         super().__init__(settings, state, timing)
-        self._budget, self._left, self._tried_late = deadline
+        self._budget, self._left = budget, left
 
     @property
     def _avoids_resumes(self) -> bool:
@@ -178,7 +169,7 @@ class DeadlinePromoter(TimedPromoter):
     def _learn_length(self) -> Promotion | None:
         """One trial runs to its end early, since the plan needs the length of a trial."""
         state, spent = self._state, (self._budget - self._left) * self._timing.slots
-        if state.length or self._left <= 0 or None in state.pauses_at.values():
+        if state.length or None in state.pauses_at.values():
             return None
         if spent < self._budget / 3:
             return self._probe(spent)
@@ -197,14 +188,6 @@ class DeadlinePromoter(TimedPromoter):
             return None
         leader = self._finish_leader()
         return leader and Promotion(leader.trial, until)
-
-    def _last_resort(self) -> Promotion | None:
-        """Leaders tend to fail alike, and there is no time to try each. So until one trial has a
-        result, the stride down the ranking doubles, and the search ends once it is past the end."""
-        state = self._state
-        failures = self._tried_late // state.keep if self._lacking == state.keep else 0
-        stride = 2 ** max(failures - 1, 0)
-        return self._finish_leader(skipping=stride - 1) if stride <= len(state.trials) else None
 
     def _finalist(self) -> Promotion | None:
         ranked = [

@@ -219,38 +219,41 @@ def test_without_pausing_no_trial_starts_that_the_time_budget_would_stop():
     assert "no other trial could finish" in run.steps["search"].message
 
 
-@pytest.mark.parametrize("keys", [{}, {"keep": 2}, {"folds": 2}], ids=str)
-def test_a_bug_after_the_training_loop_does_not_make_each_trial_run_past_the_time_budget(keys):
+def test_a_search_with_a_bug_after_the_training_loop_fails_and_can_be_resumed():
     def metrics(desc, epoch):
         if epoch == 30:
             raise ArithmeticError("a typo")
         return bowl(desc, epoch)
 
-    keys = {"trials": None, "time_budget": 80, "sampler": "random", **keys}
-    step = (simulated := simulation(metrics, params={"length": 30}, **keys)).run().steps["search"]
-    assert "nothing to keep" in step.message
+    keys = {"trials": None, "time_budget": 40, "sampler": "random", "params": {"length": 30}}
+    step = (simulated := simulation(metrics, **keys)).run().steps["search"]
+    assert step.status == "error"
     assert "a typo" in step.message
-    assert step.spent < 2 * 80
     simulated.metrics = bowl
     assert simulated.run().kept("search")
 
 
-@pytest.mark.parametrize(("raises", "first"), [(False, []), (True, [{"params.x": 0.1}])])
-def test_diverging_leaders_are_tried_one_by_one_only_if_there_is_time(raises, first):
+@pytest.mark.parametrize("limits", [{"trials": 16}, {"trials": None, "time_budget": 80}], ids=str)
+def test_when_the_leaders_fail_late_the_best_sound_trial_is_kept_even_after_downtime(limits):
     def metrics(desc, epoch):
-        has_diverged = desc["params"]["x"] < 0.3 and epoch > 120
-        if has_diverged and raises:
+        if desc["params"]["x"] < 0.4 and epoch == 60:
             raise ArithmeticError("diverged")
-        return {"loss": math.nan if has_diverged else desc["params"]["x"] + 1 / epoch}
+        return {"loss": desc["params"]["x"] + 1 / epoch}
 
-    keys = {"sampler": "random", "params": {"length": 200}, "try_first": first}
-    run = simulation(metrics, trials=None, time_budget=100, **keys).run()
-    assert sum(trial.plan.hps["params.x"] < 0.3 for trial in trials_of(run)) > 15
-    assert sum(trial.epoch >= 120 for trial in trials_of(run)) < 15
-    assert run.kept("search")[0].plan.hps["params.x"] < 0.7
-    run = simulation(metrics, trials=16, **keys).run()
-    sound = (x for trial in trials_of(run) if (x := trial.plan.hps["params.x"]) >= 0.3)
+    keys = {"sampler": "random", "params": {"length": 60}, "try_first": [{"params.x": 0.01}]}
+    whole, killed = (simulation(metrics, **keys, **limits) for _ in "12")
+    run = whole.run()
+    sound = (x for trial in trials_of(run) if (x := trial.plan.hps["params.x"]) >= 0.4)
     assert run.kept("search")[0].plan.hps["params.x"] == min(sound)
+    failures = [
+        index
+        for index, (_, event) in enumerate(whole.log)
+        if isinstance(event, events.TrialEnded) and event.status == "error"
+    ]
+    with pytest.raises(Crash):
+        killed.run(crash_after=failures[-2])
+    killed.now += 600
+    assert outcome(killed.run()) == outcome(run)
 
 
 def test_no_loser_is_pruned_until_keep_trials_have_a_result():

@@ -17,7 +17,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
 from dasktrain.search.ranking import first_sign
-from dasktrain.search.timed import OVERTIME, Deadline, DeadlinePromoter, TimedPromoter, Timing
+from dasktrain.search.timed import OVERTIME, DeadlinePromoter, TimedPromoter, Timing
 from dasktrain.search.view import Standings
 from dasktrain.spec.planning.plan import StepPlan
 
@@ -231,18 +231,8 @@ class PausingSearcher(Searcher):
             furthest=max((trial.reached for trial in step.running.values()), default=0),
         )
         if budget := plan.step.time_budget:
-            return DeadlinePromoter(plan.rungs, state, timing, self._deadline(budget, now))
+            return DeadlinePromoter(plan.rungs, state, timing, budget, budget - step.elapsed(now))
         return TimedPromoter(plan.rungs, state, timing)
-
-    def _deadline(self, budget: float, now: float) -> Deadline:
-        left = budget - self._step.elapsed(now)
-        trials = self._step.trials.values() if left <= 0 else ()
-        tried_late = sum(
-            any(each.attempts and each.attempts[-1].start >= now + left for each in trial.trainings)
-            for trial in trials
-            if trial.status in ("finished", "error")
-        )
-        return Deadline(budget, left, tried_late)
 
     def _look_from(self, position: int, arrived: int | None) -> dict[int, int | None]:
         """Update the standings as if the promotions numbered `position` and up were still running.
