@@ -41,23 +41,25 @@ def drawn(page, selector, condition):
 
 def test_a_filter_drives_the_table_and_the_plots(tmp_path, show):
     page = show(grid(tmp_path).write_report())
-    for text, found in {
-        "lr<=1e-3 AND params.opt == SGD": [1, 4],
-        "loss >= 10 or opt != adam and lr = 0.0001": [1, 2, 10, 11],
-        "opt in adam, 'a, b and c' and trial < 4": [0, 2, 3],
-        "host = gpu1 and sgd": [1, 7],
-        "status = failed": [],
-        "loss in (1, 2) and status != error": [1, 2],
-        "lr < 1e-2 and opt = sgd": [1, 4],
-    }.items():
-        page.get_by_label("Filter").fill(text)
-        assert numbers(page) == found, text
+    # Plots are drawn later than the table, so they are read before any other filter is typed.
+    page.get_by_label("Filter").fill("lr < 1e-2 and opt = sgd")
+    assert numbers(page) == [1, 4]
     assert "2 of 12 trials" in page.locator(".filter").text_content()
     only_two = "p.data.at(-1).x.length == 2"
     assert drawn(page, ".progress", only_two)["finished"] == [(1, 1), (4, 4)]
     assert drawn(page, ".parameter", only_two) == {"finished": [(1e-4, 1), (1e-3, 4)]}
     assert len(drawn(page, ".curves", "p.data.length == 1")["finished"]) == 6
     assert list(drawn(page, ".two-parameters", "p.data.length == 2")) == ["4", "1"]
+    for text, found in {
+        "loss >= 10 or opt != adam and lr = 0.0001": [1, 2, 10, 11],
+        "lr<=1e-3 AND params.opt == SGD": [1, 4],
+        "opt in adam, 'a, b and c' and trial < 4": [0, 2, 3],
+        "host = gpu1 and sgd": [1, 7],
+        "status = failed": [],
+        "loss in (1, 2) and status != error": [1, 2],
+    }.items():
+        page.get_by_label("Filter").fill(text)
+        assert numbers(page) == found, text
     for text, cause in {
         "lrate < 1": 'Nothing is called "lrate"',
         "lr < fast": "needs a number",
