@@ -56,10 +56,13 @@ def test_a_filter_drives_the_table_and_the_plots(tmp_path, show):
         "opt in adam, 'a, b and c' and trial < 4": [0, 2, 3],
         "host = gpu1 and sgd": [1, 7],
         "status = failed": [],
-        "loss in (1, 2) and status != error": [1, 2],
+        "loss in (1, 2, 3, 5, 8) and status != error": [1, 2, 3, 5, 8],
     }.items():
         page.get_by_label("Filter").fill(text)
         assert numbers(page) == found, text
+    # The plots come back after an empty filter. No earlier filter has five trials.
+    curves = drawn(page, ".curves", "p.data?.flatMap(t => t.x).length == 15")
+    assert {y for x, y in curves["finished"] if x == 2} == {1, 2, 3, 5, 8}
     for text, cause in {
         "lrate < 1": 'Nothing is called "lrate"',
         "lr < fast": "needs a number",

@@ -113,7 +113,7 @@ def test_choices_and_the_focus_outlast_an_update_and_a_reload(project, visit):
         }
 
     page.wait_for_function(
-        "p => p.data.at(-1).name.startsWith('#') && p.data.length == 2", arg=curves.element_handle()
+        "p => p.data?.length == 2 && p.data[1].name.startsWith('#')", arg=curves.element_handle()
     )
     before = choices()
     assert (
