@@ -40,6 +40,8 @@ class SearchState:
     """The epochs that the search may train in all, per subtrial."""
     spent: float
     """The epochs of the budget that are used, or promised to running trials."""
+    spare: float = math.inf
+    """The epochs left of the `epoch_budget`. Unlike `budget`, they outlast the `time_budget`."""
     is_open_ended: bool = False
     """Whether the rungs are `timed` and `adaptive`, and only a `time_budget` limits the trials."""
     may_go_on: bool = False

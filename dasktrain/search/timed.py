@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from dasktrain.search.asha import by_epoch, epoch_of, rung_after
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.search.view import Score, SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _NEGLIGIBLE_SECONDS = 0.1
@@ -147,7 +148,8 @@ class DeadlinePromoter(TimedPromoter):
 
     def next_promotion(self) -> Promotion | None:
         exploring = self._explore() if self._is_exploring else None
-        return self._learn_length() or exploring or self._finalist() or self._required_by_keep()
+        planned = self._learn_length() or exploring or self._overtaker() or self._finalist()
+        return planned or self._required_by_keep()
 
     @property
     def _sign_of_unjudged(self) -> int:
@@ -189,6 +191,17 @@ class DeadlinePromoter(TimedPromoter):
         leader = self._finish_leader()
         return leader and Promotion(leader.trial, until)
 
+    def _overtaker(self) -> Promotion | None:
+        """A paused trial that is too late to finish, but is already among the `keep` best."""
+        state = self._state
+        best = itertools.islice(state.trials.ranking(_BestValue(state.sign)), state.keep)
+        for trial in () if self._lacking else (state.trials[number] for number in best):
+            is_late = self._left <= 0 or not self._is_in_time(trial.number, OVERTIME * self._budget)
+            fits = self._length - epoch_of(trial) <= state.spare
+            if trial.status == "paused" and is_late and fits:
+                return Promotion(trial.number, None)
+        return None
+
     def _finalist(self) -> Promotion | None:
         ranked = [
             (rung.ahead_of(trial), -rung.epoch, trial.number)
@@ -204,10 +217,12 @@ class DeadlinePromoter(TimedPromoter):
         options += [(self._promotion(trial), 0) for trial in unjudged]
         options += [(Promotion(None, self._until(0)), 0)] if self._state.may_begin else []
         for promotion, more in options:
-            is_in_time = self._seconds(promotion.trial, self._length) <= self._left + more
-            if is_in_time and self._affords(promotion, 0):
+            if self._is_in_time(promotion.trial, more) and self._affords(promotion, 0):
                 return promotion
         return None
+
+    def _is_in_time(self, number: int | None, overtime: float) -> bool:
+        return self._seconds(number, self._length) <= self._left + overtime
 
     def _seconds(self, number: int | None, until: int) -> float:
         """How long a paused trial, or with `None` a new one, takes to reach an epoch."""
@@ -219,3 +234,17 @@ class DeadlinePromoter(TimedPromoter):
         start = 0 if number == self._state.arrived else restart
         epochs = max(until - epoch_of(self._state.trials[number]), 1)
         return start + epochs * timing.epoch_of(number)
+
+
+@dataclass(frozen=True)
+class _BestValue:
+    """A `Measure` of the trials that have not failed or diverged, by their best value."""
+
+    sign: int
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        last = trial.curve.get(epoch_of(trial), math.nan)
+        if trial.status == "error" or not math.isfinite(last):
+            return None
+        costs = (self.sign * value for value in trial.curve.values() if math.isfinite(value))
+        return min(costs), trial.status != "finished"  # a tie is not worth the time

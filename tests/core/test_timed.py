@@ -178,6 +178,32 @@ def test_after_the_time_budget_only_a_leading_trial_may_go_on(leads):
     assert statuses == ["finished", "finished" if leads else "stopped"]
 
 
+def on_a_tight_budget(seed, slots, length=LENGTH, **keys):
+    """A search with time for 0.3 to 2 trials on each slot, whose first epochs tell the best."""
+    budget = random.Random(seed).uniform(0.3, 2) * length * slots / 8
+    keys |= {"trials": None, "time_budget": budget, "params": {"length": length}}
+    steps = pipeline(search(pruner="auto", sampler="random", **keys), seed=seed)
+    return Simulation(steps, lambda desc, epoch: {"loss": desc["params"]["x"] + 0.1 / epoch}).run(slots, seed)  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("slots", "keys"),
+    [(1, {}), (1, {"length": 70}), (4, {}), (3, {"keep": 2}), (2, {"folds": 2})],
+    ids=str,
+)
+def test_a_tight_budget_drops_no_trial_that_has_beaten_a_kept_one(slots, keys):
+    for seed in range(20):
+        run = on_a_tight_budget(seed, slots, **keys)
+        best = min(trials_of(run), key=lambda trial: min(trial.curve.values(), default=math.inf))
+        assert run.kept("search")[0] is best, seed
+
+
+def test_a_late_leader_does_not_exceed_the_epoch_budget():
+    for seed in range(30):
+        run = on_a_tight_budget(seed, 2, epoch_budget=24)
+        assert sum(trial.epoch for trial in trials_of(run)) <= 24, seed
+
+
 @pytest.mark.parametrize(("slots", "keep", "budget"), [(1, 2, 60), (2, 1, 60), (4, 3, 150)])
 def test_long_trials_that_there_is_no_time_to_judge_are_taken_best_first(slots, keep, budget):
     def metrics(desc, epoch):

@@ -54,7 +54,9 @@ class PausingSearcher(Searcher):
         budget = self._plan.step.time_budget
         is_overdue = budget and self._step.elapsed(now) >= (1 + OVERTIME) * budget
         if is_overdue and self._step.in_progress and self._leaders_have_finished():
-            return self.why_it_ended(now)
+            choice = self._choose(now)  # a paused trial may be better than the finished ones
+            if not (choice and choice.promotion):
+                return self.why_it_ended(now)
         return self.target_message
 
     def _leaders_have_finished(self) -> bool:
@@ -209,6 +211,7 @@ class PausingSearcher(Searcher):
             length=length,
             budget=spent if is_late else budget_of(plan),
             spent=spent,
+            spare=(budget_of(plan) or math.inf) - spent,
             is_open_ended=self._is_open_ended,
             may_go_on=self.asks_at_rungs,
             arrived=arrived,
