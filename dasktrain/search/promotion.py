@@ -309,7 +309,7 @@ class _Position:
     def score(self, trial: SearchTrial) -> Score:
         if self.by_mean:
             return *(MeanAtRung(self.epoch, self.sign)(trial) or ()), trial.number
-        return _cost_at(trial, self.epoch, self.sign), trial.number
+        return cost_at(trial, self.epoch, self.sign), trial.number
 
     def judged_score(self, trial: SearchTrial) -> Score:
         """The score that a waiting trial is judged by, which allows for a long trial's noise."""
@@ -344,7 +344,7 @@ _position = functools.cache(_Position)
 """A cached constructor. `Standings` caches rankings by measure, and these methods are measures."""
 
 
-def _cost_at(trial: SearchTrial, rung: int, sign: int) -> float:
+def cost_at(trial: SearchTrial, rung: float, sign: int) -> float:
     """The best value up to the first report at or after the rung, so one bad epoch does no harm."""
     best = math.inf
     for epoch, value in trial.curve.items():
@@ -369,7 +369,7 @@ class _PausedBelow:
     def __call__(self, trial: SearchTrial) -> Score | None:
         if trial.status != "paused" or epoch_of(trial) >= self.rung:
             return None
-        return *by_epoch(trial), self.sign and _cost_at(trial, self.rung, self.sign)
+        return *by_epoch(trial), self.sign and cost_at(trial, self.rung, self.sign)
 
 
 def _paused(trial: SearchTrial) -> Score | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dasktrain.search.asha import by_epoch, epoch_of, rung_after
-from dasktrain.search.promotion import Promoter, Promotion, SearchState
+from dasktrain.search.promotion import Promoter, Promotion, SearchState, cost_at
 from dasktrain.search.view import Score, SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
@@ -193,13 +193,15 @@ class DeadlinePromoter(TimedPromoter):
 
     def _overtaker(self) -> Promotion | None:
         """A paused trial that is too late to finish, but is already among the `keep` best."""
+        if self._lacking:
+            return None
         state = self._state
-        best = itertools.islice(state.trials.ranking(_BestValue(state.sign)), state.keep)
-        for trial in () if self._lacking else (state.trials[number] for number in best):
-            is_late = self._left <= 0 or not self._is_in_time(trial.number, OVERTIME * self._budget)
+        for number in itertools.islice(state.trials.ranking(_BestValue(state.sign)), state.keep):
+            trial = state.trials[number]
+            is_late = self._left <= 0 or not self._is_in_time(number, OVERTIME * self._budget)
             fits = self._length - epoch_of(trial) <= state.spare
             if trial.status == "paused" and is_late and fits:
-                return Promotion(trial.number, None)
+                return Promotion(number, None)
         return None
 
     def _finalist(self) -> Promotion | None:
@@ -246,5 +248,5 @@ class _BestValue:
         last = trial.curve.get(epoch_of(trial), math.nan)
         if trial.status == "error" or not math.isfinite(last):
             return None
-        costs = (self.sign * value for value in trial.curve.values() if math.isfinite(value))
-        return min(costs), trial.status != "finished"  # a tie is not worth the time
+        # A tie with a finished trial is not worth the time.
+        return cost_at(trial, math.inf, self.sign), trial.status != "finished"
